@@ -1,0 +1,174 @@
+"""`rst audit`, and files as people save them."""
+
+import csv
+import json
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from rst_nb.audit import audit
+from rst_nb.audit_files import read_arrays
+from rst_nb.cli_audit import audit_command
+from rst_nb.errors import BadInput
+
+RANDOM = np.random.default_rng(0)
+NUMBERS = np.repeat([0, 1, 2], 40)
+NAMES = np.array(["B cell", "T cell", "Zoë, 2"])[NUMBERS]
+NOISE = RANDOM.normal(size=(120, 3)).round(5)
+MU = (NOISE / 2 + 2 * np.eye(3)[NUMBERS]).round(5)
+CELLS = [f"cell-{i}" for i in range(120)]
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(line):
+    return CliRunner().invoke(audit_command, line.split(), catch_exceptions=False)
+
+
+def read(folder, **contents):
+    paths = {key: folder / f"{key}.csv" for key in contents}
+    for key, content in contents.items():
+        paths[key].write_bytes(content.encode())
+    return read_arrays(None, paths)[0]
+
+
+def named(frame):
+    return frame.rename(columns="V{}".format)
+
+
+def from_one(frame):
+    return named(frame).set_axis([str(i + 1) for i in range(len(frame))])
+
+
+QUOTED = {"quoting": csv.QUOTE_NONNUMERIC}
+STYLES = {
+    "pandas": lambda f: f.to_csv(),
+    "no index": lambda f: f.to_csv(index=False),
+    "no header": lambda f: f.to_csv(header=False),
+    "bare": lambda f: f.to_csv(header=False, index=False),
+    "named": lambda f: named(f).to_csv(index=False),
+    "named index": lambda f: f.to_csv(index_label="sample"),
+    "saved twice": lambda f: named(f).reset_index(names="Unnamed: 0").to_csv(),
+    "filtered": lambda f: f.set_axis(range(5, 365, 3)).to_csv(header=False),
+    "concatenated": lambda f: f.set_axis([*range(40)] * 3).to_csv(),
+    "text ids": lambda f: f.set_axis(CELLS).to_csv(index_label="barcode"),
+    "id last": lambda f: named(f).assign(n=range(120)).to_csv(index=False),
+    "tabs": lambda f: f.to_csv(sep="\t"),
+    "write.csv": lambda f: from_one(f).to_csv(**QUOTED),
+    "write.csv2": lambda f: from_one(f).to_csv(sep=";", decimal=","),
+    "write.table": lambda f: from_one(f).to_csv(sep=" ", index_label=False, **QUOTED),
+    "spreadsheet": lambda f: (
+        "\ufeffRun 7, final;;;\r\n;;;\r\n"
+        + from_one(f).to_csv(sep=";", decimal=",", index_label="Nr", lineterminator="\r\n")
+        + ";;;\r\n"
+    ),
+    "empty lines": lambda f: "\n" + named(f).to_csv(index=False).replace("\n", "\n\n"),
+}
+
+
+@pytest.mark.parametrize("style", STYLES.values(), ids=STYLES)
+def test_every_style_gives_the_same_arrays(tmp_path, style):
+    for mu, labels in [(MU, NUMBERS), (MU[:, :1], NAMES)]:
+        x = (abs(MU) * 4).astype(int)
+        arrays = {"mu": mu, "labels": labels, "x": x}
+        found = read(tmp_path, **{key: style(pd.DataFrame(a)) for key, a in arrays.items()})
+        assert {k: a.tolist() for k, a in found.items()} == {
+            k: a.tolist() for k, a in arrays.items()
+        }
+
+
+def test_rows_are_matched_by_name(tmp_path):
+    labels = pd.Series(NAMES, CELLS).sample(frac=1, random_state=0)
+    found = read(tmp_path, mu=pd.DataFrame(MU, CELLS).to_csv(), labels=labels.to_csv())
+    assert found["labels"].tolist() == NAMES.tolist()
+
+
+FRAME, LABELS = named(pd.DataFrame(MU)), pd.Series(NAMES, name="kind")
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"labels": LABELS.sample(frac=1, random_state=0).to_csv()}, "another order"),
+        ({"labels": LABELS[1:].to_csv(index=False)}, "119 rows .its data start on line 2"),
+        ({"labels": LABELS.to_frame().assign(b=NUMBERS).to_csv()}, "columns 2 and 3"),
+        ({"labels": LABELS.mask(LABELS.index == 50).to_csv()}, "line 52 has no value"),
+        ({"mu": FRAME.mask(MU[110, 1] == FRAME).to_csv()}, "line 112, column 3 is empty"),
+        ({"mu": FRAME.assign(V2=np.nan).to_csv()}, "line 2, column 4 is empty"),
+        ({"mu": FRAME.to_csv(header=False).replace(str(MU[0, 1]), "?")}, "line 1, column 3"),
+        ({"mu": FRAME.to_csv().replace(str(MU[3, 1]), "\x1b[2J")}, r"'\\x1b\[2J'"),
+        ({"mu": FRAME.to_csv().replace(str(MU[3, 1]), "1.5,2.5")}, "line 5 has a value"),
+        ({"mu": FRAME.to_csv().replace(str(MU[110, 1]), "1.5,2.5")}, "line 112"),
+        ({"mu": FRAME.assign(kind=NUMBERS).to_csv()}, "column 5 holds whole numbers"),
+        ({"mu": FRAME.set_axis([*range(40)] * 3).to_csv(header=False)}, "whole numbers"),
+        ({"mu": FRAME.assign(kind=NAMES).to_csv()}, "'B cell', not a finite number"),
+        ({"mu": "a,b\n"}, "no line of numbers"),
+        ({"mu": "\n"}, "empty"),
+    ],
+)
+def test_tables_with_a_fault_or_two_readings(tmp_path, files, reason):
+    with pytest.raises(BadInput, match=reason):
+        read(tmp_path, **{"mu": FRAME.to_csv(), "labels": LABELS.to_csv()} | files)
+
+
+def test_exit_status_json_and_page(tmp_path):
+    np.savez_compressed("codes.npz", MU=MU, var=np.full_like(MU, 0.1), labels=NAMES, **{"<i>": 1})
+    result = run("codes.npz --json --seed 3 --report page.html")
+    expected = audit(MU, var=np.full_like(MU, 0.1), labels=NAMES, seed=3).to_dict()
+    assert result.exit_code == 0 and expected["format"] == 1
+    assert json.loads(result.stdout) == expected | {"notes": ["These keys are not used: '<i>'."]}
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "&lt;i&gt;" in page and "<i>" not in page and "://" not in page
+
+    np.save("noise.npy", NOISE)
+    result = run("codes.npz --mu noise.npy")
+    assert result.exit_code == 1 and result.stdout.startswith("not_certified")
+
+
+def test_a_pickle_is_refused_unopened(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return open, ("opened", "w")
+
+    np.savez("codes.npz", mu=MU, labels=np.array([Marker()] * 120))
+    np.save("mu.npy", np.array([Marker()] * 120))
+    for line in ("codes.npz", "--mu mu.npy"):
+        with pytest.raises(BadInput, match="pickled"):
+            run(line)
+    assert not (tmp_path / "opened").exists()
+
+
+@pytest.mark.parametrize(("rows", "reason"), [(10**6, "over the limit"), (100, "cut off")])
+def test_the_header_is_checked_before_loading(rows, reason):
+    header = {"descr": "<f8", "fortran_order": False, "shape": (rows, 10**5)}
+    with zipfile.ZipFile("codes.npz", "w") as archive, archive.open("mu.npy", "w") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(BadInput, match=reason):
+        run("codes.npz")
+
+
+def test_a_cut_or_scrambled_archive_is_bad_input(tmp_path):
+    np.savez_compressed("whole.npz", mu=MU, labels=NUMBERS)
+    whole = (tmp_path / "whole.npz").read_bytes()
+    for place in range(70, 2000, 150):
+        for content in (whole[:place], whole[:place] + b"garbage" + whole[place + 7 :]):
+            (tmp_path / "codes.npz").write_bytes(content)
+            with pytest.raises(BadInput, match=r"codes\.npz"):
+                run("codes.npz")
+
+
+def test_the_report_never_replaces_an_input(tmp_path):
+    np.savez("codes.npz", mu=MU, labels=NUMBERS)
+    before = (tmp_path / "codes.npz").read_bytes()
+    (tmp_path / "codes.npz").rename("real.html")
+    (tmp_path / "codes.npz").symlink_to("real.html")
+    for name in ("codes.npz", "real.html"):
+        with pytest.raises(BadInput, match="report"):
+            run(f"codes.npz --report {name}")
+    assert (tmp_path / "codes.npz").read_bytes() == before
