@@ -1,0 +1,126 @@
+"""The two loops that ours is timed against: plain PyTorch, and pythae.
+
+Both train the same conventional network with Adam at 1e-3, in float32, on batches of 128.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+TARGET = 77.5
+LATENT_DIM, MOST_EPOCHS = 128, 30
+
+
+def networks() -> tuple[nn.Module, nn.Module]:
+    """Convolutions 3-32-64-128 with kernel 4 and stride 2, and their mirror image."""
+    down = [(3, 32), (32, 64), (64, 128)]
+    encoder = nn.Sequential(
+        *(layer for a, b in down for layer in (nn.Conv2d(a, b, 4, 2, 1), nn.ReLU())),
+        nn.Flatten(),
+        nn.Linear(2048, 2 * LATENT_DIM),
+    )
+    decoder = nn.Sequential(
+        nn.Linear(LATENT_DIM, 2048),
+        nn.Unflatten(1, (128, 4, 4)),
+        *(layer for a, b in down[::-1] for layer in (nn.ReLU(), nn.ConvTranspose2d(b, a, 4, 2, 1))),
+        nn.Sigmoid(),
+    )
+    return encoder, decoder
+
+
+def loss(encoder: nn.Module, decoder: nn.Module, x: Tensor) -> Tensor:
+    """Summed squared error plus KL, for an average row."""
+    mean, log_variance = encoder(x).chunk(2, 1)
+    z = mean + torch.randn_like(mean) * (log_variance / 2).exp()
+    kl = (mean**2 + log_variance.exp() - log_variance - 1).sum() / 2
+    return torch.as_tensor(((decoder(z) - x).square().sum() + kl) / len(x))
+
+
+@dataclass
+class Race:
+    """Counts the seconds of optimisation, and stops the clock to test once in 200 steps."""
+
+    encoder: nn.Module
+    decoder: nn.Module
+    test: Tensor
+    steps: int = 0
+    seconds: float = 0.0
+    started: float = field(default_factory=perf_counter)
+    reached: float = float("inf")
+
+    def step_reaches_target(self) -> bool:
+        self.steps += 1
+        if self.steps % 200 == 0:
+            self.seconds += perf_counter() - self.started
+            with torch.no_grad():
+                parts = [loss(self.encoder, self.decoder, x) * len(x) for x in self.test.split(250)]
+            self.reached, self.started = float(sum(parts)) / len(self.test), perf_counter()
+        return self.reached <= TARGET
+
+    def result(self) -> dict[str, float]:
+        if self.reached > TARGET:
+            raise RuntimeError(f"Only reached {self.reached:.2f} in {self.steps} steps.")
+        return {"seconds": self.seconds, "steps": self.steps, "test_loss": self.reached}
+
+
+def plain_loop(train: Tensor, test: Tensor) -> dict[str, float]:
+    encoder, decoder = networks()
+    optimiser = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 1e-3)
+    race = Race(encoder, decoder, test)
+    for rows in (r for _ in range(MOST_EPOCHS) for r in torch.randperm(len(train)).split(128)):
+        optimiser.zero_grad()
+        loss(encoder, decoder, train[rows]).backward()
+        optimiser.step()
+        if race.step_reaches_target():
+            break
+    return race.result()
+
+
+def pythae_loop(train: Tensor, test: Tensor) -> dict[str, float]:
+    """pythae halves the squared error, so a beta of 0.5 gives it the same objective."""
+    from pythae.data.datasets import BaseDataset
+    from pythae.models import BetaVAE, BetaVAEConfig
+    from pythae.models.base.base_utils import ModelOutput
+    from pythae.models.nn import BaseDecoder, BaseEncoder
+    from pythae.trainers import BaseTrainer, BaseTrainerConfig
+    from pythae.trainers.training_callbacks import TrainingCallback
+
+    class Encoder(BaseEncoder):  # type: ignore[misc]
+        def forward(self, x: Tensor) -> Any:
+            mean, log_variance = self.layers(x).chunk(2, 1)
+            return ModelOutput(embedding=mean, log_covariance=log_variance)
+
+    class Decoder(BaseDecoder):  # type: ignore[misc]
+        def forward(self, z: Tensor) -> Any:
+            return ModelOutput(reconstruction=self.layers(z))
+
+    class Finish(TrainingCallback):  # type: ignore[misc]
+        def on_train_step_end(self, *_: Any, **__: Any) -> None:
+            if race.step_reaches_target():
+                raise StopIteration
+
+    encoder, decoder = Encoder(), Decoder()
+    encoder.layers, decoder.layers = networks()
+    settings = BetaVAEConfig(input_dim=(3, 32, 32), latent_dim=LATENT_DIM, beta=0.5)
+    with TemporaryDirectory() as folder:
+        trainer = BaseTrainer(
+            BetaVAE(settings, encoder, decoder),
+            BaseDataset(train, torch.zeros(len(train))),
+            training_config=BaseTrainerConfig(
+                output_dir=folder,
+                num_epochs=MOST_EPOCHS,
+                learning_rate=1e-3,
+                per_device_train_batch_size=128,
+                no_cuda=True,
+            ),
+            callbacks=[Finish()],
+        )
+        race = Race(encoder.layers, decoder.layers, test)
+        with suppress(StopIteration):
+            trainer.train()
+    return race.result()
