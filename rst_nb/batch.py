@@ -93,19 +93,21 @@ class Queue:
     def start(self, config: Config, pool: Workers) -> None:
         "Start the config's next job, unless it is claimed or another batch has done it."
         data, needed = self.waiting[config], teacher_of(config)
-        fits = needed is not None and self.store.teacher(needed, data) is None
-        job = f"fit-{name(needed)}" if needed and fits else name(config)
-        if (claim := self.store.claim(f"{job}-{data}")) is None:
-            return
         teacher = self.store.teacher(needed, data) if needed else None
-        if record := self.store.find(config, data):
-            self.outcome.settle(record)
-            del self.waiting[config]
-        elif fits == (needed is not None and teacher is None):
-            call = (runs.fit_teacher, needed) if fits else (runs.execute, config, teacher)
-            self.running[pool.submit(*call, self.place)] = config, claim
-            return
-        claim.release()
+        if needed and teacher is None:
+            if claim := self.store.claim(f"fit-{name(needed)}-{data}"):
+                self.running[pool.submit(runs.fit_teacher, needed, self.place)] = config, claim
+        elif claim := self.store.claim(f"{name(config)}-{data}"):
+            if record := self.store.find(config, data):
+                claim.release()
+                self.settle(record)
+            else:
+                self.running[pool.submit(runs.execute, config, teacher, self.place)] = config, claim
+
+    def settle(self, record: Record) -> None:
+        "Take a config off the queue, with its record."
+        self.outcome.settle(record)
+        del self.waiting[record.config]
 
     def finish(self, future: Future[Any]) -> None:
         "Store what a job returned, or note why it failed."
@@ -125,8 +127,7 @@ class Queue:
             raise BadInput(f"The {config.dataset} data changed, or differs between workers.")
         if is_run:
             self.store.write(result)
-            self.outcome.settle(result.record)
-            del self.waiting[config]
+            self.settle(result.record)
         elif needed := teacher_of(config):
             result[0].save(self.store.teacher_path(needed, result[1]))
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Loss', 'total', 'reconstruction', 'kl', 'alignment', 'warm_up', 'cycle', 'scheduled_kl', 'floored_kl', 'code',
-           'to_teacher_code', 'to_scaled_code', 'to_scaled_logits', 'batch_margins', 'hinge', 'lagrangian', 'reread',
-           'swap', 'swap_visible', 'teacher_to_output', 'witness_to_output', 'cross_swap']
+           'to_teacher_code', 'to_scaled_code', 'to_scaled_logits', 'batch_margins', 'hinge', 'lagrangian', 'guarded',
+           'reread', 'swap', 'swap_visible', 'teacher_to_output', 'witness_to_output', 'cross_swap']
 
 # %% ../nbs/library/37_losses.ipynb #596ec059
 from collections.abc import Callable
@@ -38,10 +38,12 @@ def kl(step: Pass) -> Tensor:
 
 
 def alignment(step: Pass) -> Tensor:
-    "The weighted alignment losses of all views."
+    "The weighted alignment losses of all views, less the teachers' entropies, which are constant."
     views = zip(step.learner.views, step.targets, step.log_probs, strict=True)
-    weight = step.settings.alignment_weight
-    return total([weight * view.spec.weight * alignment_loss(*pair) for view, *pair in views])
+    scale = -step.settings.alignment_weight / len(step.batch.rows)
+    return total(
+        [scale * view.spec.weight * (rows * log_prob).sum() for view, rows, log_prob in views]
+    )
 
 # %% ../nbs/library/37_losses.ipynb #751fb3ce
 def warm_up(progress: Tensor) -> Tensor:
@@ -107,6 +109,12 @@ def lagrangian(step: Pass) -> Tensor:
         terms.append(view.log_weight.exp() * (target - margin))
         view.log_weight.copy_(adapt_multiplier(view.log_weight, margin, target))
     return total(terms)
+
+
+def guarded(step: Pass) -> Tensor:
+    "The term of `rst_nb.guard`, which holds the margin on sampled z."
+    term: Tensor = step.learner.extras["guard"](step.z, step.targets[0])
+    return term
 
 # %% ../nbs/library/37_losses.ipynb #1106d6f1
 def reread(learner: Learner, mean: Tensor) -> Tensor:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['MEASUREMENTS', 'TEACHER_MEASUREMENTS', 'picture', 'reconstructions', 'samples', 'blocks', 'probe_matrix',
-           'block_swaps', 'on_both_splits', 'decoder_route', 'code_use', 'aggregate', 'landing', 'hierarchy', 'search',
-           'path_curve', 'members', 'variance_toy']
+           'block_swaps', 'on_both_splits', 'decoder_route', 'code_use', 'audits', 'aggregate', 'landing', 'hierarchy',
+           'search', 'path_curve', 'members', 'variance_toy']
 
 # %% ../nbs/library/41_measurements.ipynb #a65e7bb9
 import math
@@ -21,6 +21,7 @@ from torchvision.io import encode_png
 from torchvision.utils import make_grid
 
 from . import losses
+from .audit import audit
 from .certificate import alignment_loss, certify, information
 from .data import Data
 from .diagnostics import aggregate_covariance, aggregate_gap, landing_matrix
@@ -121,6 +122,17 @@ def code_use(trained: Trained, encoded: Encoded) -> dict[str, float]:
     z, x, loss = encoded.z[rows], learner.parts[split].inputs[rows], learner.model.reconstruction
     return {"swap_cost": float(loss(z.roll(1, 0), x) - loss(z, x))}
 
+# %% ../nbs/library/41_measurements.ipynb #abf0e4a0
+def audits(trained: Trained) -> dict[str, dict[str, Any]]:
+    "The headline figures of both audits."
+    test, seed = trained.test, trained.learner.settings.seed
+    reports = {
+        "teacher": audit(test.mean, test.log_variance, teacher=test.targets[0], seed=seed),
+        "labels": audit(test.mean, test.log_variance, labels=trained.data.test["label"], seed=seed),
+    }
+    kept = ("verdict", "p_value", "margin_mean", "margin_z", "lower_bound", "upper_bound")
+    return {view: {key: getattr(report, key) for key in kept} for view, report in reports.items()}
+
 # %% ../nbs/library/41_measurements.ipynb #9cb26c1b
 def aggregate(trained: Trained, encoded: Encoded) -> dict[str, Any]:
     "The aggregate posterior against the prior."
@@ -175,7 +187,10 @@ def hierarchy(trained: Trained, encoded: Encoded) -> list[dict[str, float]]:
 
 # %% ../nbs/library/41_measurements.ipynb #bbfa742a
 MEASUREMENTS: dict[str, Callable[[Trained], Any]] = {
-    **{each.__name__: each for each in (reconstructions, samples, probe_matrix, block_swaps)},
+    **{
+        each.__name__: each
+        for each in (reconstructions, samples, probe_matrix, block_swaps, audits)
+    },
     **{
         each.__name__: on_both_splits(each)
         for each in (decoder_route, code_use, aggregate, landing, hierarchy)

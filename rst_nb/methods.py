@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Change', 'ELBO', 'RST', 'ALIGN', 'REGRESS', 'METHODS', 'network', 'nullspace', 'free_codes', 'normalised', 'collapse',
-           'kill', 'add_free_codes', 'add_batch_norm', 'degraded', 'shuffled', 'dirichlet', 'relabelled', 'Method']
+           'kill', 'add_free_codes', 'add_batch_norm', 'add_guard', 'degraded', 'shuffled', 'dirichlet', 'relabelled',
+           'Method']
 
 # %% ../nbs/library/38_methods.ipynb #1ddc0fd0
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from . import losses, views
+from .guard import Guard
 from .learner import Learner, Pass
 from .losses import Loss
 from .models import Posterior
@@ -67,6 +69,12 @@ def add_free_codes(learner: Learner) -> None:
 def add_batch_norm(learner: Learner) -> None:
     "Batch normalisation with nothing to learn."
     learner.extras["norm"] = nn.BatchNorm1d(learner.settings.latent_dim, affine=False)
+
+
+def add_guard(learner: Learner) -> None:
+    "A guard for the first view."
+    rows, settings = learner.parts["train"].targets[0], learner.settings
+    learner.extras["guard"] = Guard(rows, settings.latent_dim, settings.target_margin)
 
 # %% ../nbs/library/38_methods.ipynb #bb7ad808
 Change = Callable[[Tensor, Tensor, Generator], Tensor]
@@ -143,4 +151,5 @@ METHODS = {
     "rst_lagrange": Method((*ELBO, losses.lagrangian)),
     # Beyond the paper
     "bn_vae": Method(ELBO, route=normalised, start=add_batch_norm),
+    "guard": Method((*ELBO, losses.guarded), start=add_guard),
 }

@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 import rst_nb
-from .config import Config
+from .config import Config, RunConfig
 from .evaluation import Metrics
 from .files import FORMAT, DamagedFile, check_format
 
@@ -40,6 +40,12 @@ class Record:
     seconds: dict[str, float] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def run(self) -> RunConfig:
+        "The config, where it is known to be a training run's."
+        assert isinstance(self.config, RunConfig)
+        return self.config
 
     def to_json(self) -> str:
         "The text of its file."

@@ -15,6 +15,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import pandas as pd
+from filelock import FileLock
 from IPython.display import Image, display
 from matplotlib.figure import Figure
 
@@ -50,9 +51,12 @@ def stored(configs: Sequence[Config], store: Store, fingerprints: Sequence[str] 
 def write_tables(out: Path, section: str, summary: pd.DataFrame) -> None:
     "Replace one section's rows of `tables.csv`."
     text = summary.to_csv(index=False, float_format="%.6g", lineterminator="\n")
-    write_atomically(out / "tables" / f"{section}.csv", text.encode())
-    parts = [path.read_text().partition("\n")[2] for path in sorted(out.glob("tables/*.csv"))]
-    write_atomically(out / "tables.csv", "".join([text.partition("\n")[0], "\n", *parts]).encode())
+    with FileLock(out / "claims" / "tables"):
+        write_atomically(out / "tables" / f"{section}.csv", text.encode())
+        parts = [path.read_text().partition("\n")[2] for path in sorted(out.glob("tables/*.csv"))]
+        write_atomically(
+            out / "tables.csv", "".join([text.partition("\n")[0], "\n", *parts]).encode()
+        )
 
 # %% ../nbs/library/61_report.ipynb #b3ff6275
 @dataclass
