@@ -1,6 +1,6 @@
 """Time training, the witness and the mixture fit beside their peers, on CIFAR-10 and the processor.
 
-python -m benchmarks.speed [--data-dir DIR] [--out FILE]
+python -m benchmarks.speed [mixture] [training] [--data-dir DIR] [--out DIR]
 """
 
 import json
@@ -26,7 +26,7 @@ from rst_nb import training
 from rst_nb.config import PROFILES
 from rst_nb.data import Data, load_data
 from rst_nb.devices import describe
-from rst_nb.files import FORMAT
+from rst_nb.files import FORMAT, write_atomically
 from rst_nb.learner import Settings
 from rst_nb.loop import Sampler, make_step
 from rst_nb.methods import METHODS
@@ -69,8 +69,8 @@ def step_times(data: Data, teacher: Teacher) -> dict[str, float]:
     return {method: median(values) for method, values in times.items()}
 
 
-def mixture_steps(points: Tensor, steps: int = 10) -> dict[str, dict[str, float]]:
-    """The seconds of an EM step, and the log-likelihood after `steps` from the same start."""
+def mixture_steps(points: Tensor, rounds: int = 5) -> dict[str, dict[str, float]]:
+    """The seconds of an EM step, and the log-likelihood after equally many from the same start."""
     mixture = initial_mixture(points, 50)
     peer = GaussianMixture(
         50,
@@ -83,18 +83,24 @@ def mixture_steps(points: Tensor, steps: int = 10) -> dict[str, dict[str, float]
         precisions_init=mixture.covariances.inverse().float().numpy(),
     )
     # Each call of fit ends with one more E-step, which the difference of two calls cancels.
+    # The two sides take turns, and neither one's first step is counted.
+    ours, theirs = [], []
     with warnings.catch_warnings(action="ignore"):
         peer.fit(points.numpy())
-        short = seconds(partial(peer.fit, points.numpy()))
-        long = seconds(partial(peer.set_params(max_iter=steps - 2).fit, points.numpy()))
-    started = perf_counter()
-    for _ in range(steps):
         mixture, _ = em_step(mixture, points)
-    ours = (perf_counter() - started) / steps
+        for _ in range(rounds):
+            one, four = (
+                seconds(partial(peer.set_params(max_iter=n).fit, points.numpy())) for n in (1, 4)
+            )
+            started = perf_counter()
+            for _ in range(5):
+                mixture, _ = em_step(mixture, points)
+            ours.append((perf_counter() - started) / 5)
+            theirs.append((four - one) / 3)
     return {
-        "rst_nb": {"seconds": ours, "log_likelihood": mixture.log_likelihood(points)},
+        "rst_nb": {"seconds": median(ours), "log_likelihood": mixture.log_likelihood(points)},
         "scikit_learn": {
-            "seconds": (long - short) / (steps - 3),
+            "seconds": median(theirs),
             "log_likelihood": float(peer.score(points.numpy())),
         },
     }
@@ -115,26 +121,37 @@ def mixture_scaling(points: Tensor, copies: int) -> dict[str, float]:
     return {"rows": len(many), "seconds": step, "extra_megabytes": (peak - before) / 1e6}
 
 
-@click.command(help=__doc__)
-@click.option("--data-dir")
-@click.option("--out", type=Path, default="out/benchmarks/speed.json")
-def main(data_dir: str | None, out: Path) -> None:
-    data = load_data("cifar10", data_dir)
-    teacher = Teacher.fit(data.train["inputs"])
-    points, images = teacher.points(data.train["inputs"]), data.train["inputs"] / 255
-    found: dict[str, Any] = {"format": FORMAT, "hardware": describe(CPU), **software()}
-    found["versions"] |= {"pythae": version("pythae")}
-    found["mixture"] = mixture_steps(points)
-    found["mixture_scaling"] = [mixture_scaling(points, copies) for copies in (1, 10)]
-    found["step_seconds"] = step_times(data, teacher)
-    found["training"] = {f"rst_nb_{m}": our_loop(m, teacher, data_dir) for m in ("vae", "rst")}
-    click.echo(json.dumps(found, indent=1), err=True)
+def mixture_part(data: Data, teacher: Teacher, data_dir: str | None) -> dict[str, Any]:
+    points = teacher.points(data.train["inputs"])
+    scaling = [mixture_scaling(points, copies) for copies in (1, 10)]
+    return {"mixture": mixture_steps(points), "mixture_scaling": scaling}
+
+
+def training_part(data: Data, teacher: Teacher, data_dir: str | None) -> dict[str, Any]:
+    steps = step_times(data, teacher)
+    races = {f"rst_nb_{method}": our_loop(method, teacher, data_dir) for method in ("vae", "rst")}
     for loop in (peers.plain_loop, peers.pythae_loop):
         torch.manual_seed(SEED)
-        found["training"][loop.__name__] = loop(images, data.test["inputs"] / 255)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(found, indent=1) + "\n")
-    click.echo(f"The figures are in {out}.")
+        races[loop.__name__] = loop(data.train["inputs"] / 255, data.test["inputs"] / 255)
+    return {"step_seconds": steps, "training": races}
+
+
+PARTS = {"mixture": mixture_part, "training": training_part}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--data-dir")
+@click.option("--out", type=Path, default="out/benchmarks")
+def main(parts: tuple[str, ...], data_dir: str | None, out: Path) -> None:
+    data = load_data("cifar10", data_dir)
+    teacher = Teacher.fit(data.train["inputs"])
+    about = {"format": FORMAT, "hardware": describe(CPU), **software()}
+    about["versions"] |= {"pythae": version("pythae")}
+    for part in parts or PARTS:
+        text = json.dumps(about | PARTS[part](data, teacher, data_dir), indent=1) + "\n"
+        write_atomically(path := out / f"speed_{part}.json", text.encode())
+        click.echo(f"{path}\n{text}")
 
 
 if __name__ == "__main__":

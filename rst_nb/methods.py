@@ -67,8 +67,8 @@ def add_free_codes(learner: Learner) -> None:
 
 
 def add_batch_norm(learner: Learner) -> None:
-    "Batch normalisation with nothing to learn."
-    learner.extras["norm"] = nn.BatchNorm1d(learner.settings.latent_dim, affine=False)
+    "Batch normalisation with nothing to learn. The encoder would shrink under the usual epsilon."
+    learner.extras["norm"] = nn.BatchNorm1d(learner.settings.latent_dim, eps=1e-20, affine=False)
 
 
 def add_guard(learner: Learner) -> None:

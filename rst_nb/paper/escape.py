@@ -112,7 +112,7 @@ def observations(section: Section) -> list[Observation]:
 def trajectory_figure(section: Section) -> Figure:
     "The training margin at every step."
     datasets = list(dict.fromkeys(record.config.dataset for record in section["table_7"]))
-    figure, every = panels(len(datasets), 3.3 if len(datasets) > 1 else 6)
+    figure, every = panels(len(datasets), 3.3 if len(datasets) > 1 else 7.5)
     for axes, dataset in zip(every, datasets, strict=True):
         records = [record for record in section["table_7"] if record.config.dataset == dataset]
         draw_curves(axes, section, records, "train_margin", "Margin on train rows (nats)")
