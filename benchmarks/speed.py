@@ -92,6 +92,7 @@ def mixture_steps(points: Tensor, rounds: int = 5) -> dict[str, dict[str, float]
             one, four = (
                 seconds(partial(peer.set_params(max_iter=n).fit, points.numpy())) for n in (1, 4)
             )
+            sleep(1)  # NumPy's BLAS threads spin on the cores for a while after their last call.
             started = perf_counter()
             for _ in range(5):
                 mixture, _ = em_step(mixture, points)

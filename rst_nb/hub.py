@@ -7,6 +7,7 @@ __all__ = ['HUB', 'HubSet', 'find_local', 'download', 'decode', 'read_parquet', 
 
 # %% ../nbs/library/30_hub.ipynb #babff028
 import hashlib
+import io
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,9 @@ import huggingface_hub  # Its submodules load on first use, and only a download 
 import pyarrow
 import pyarrow.parquet
 import torch
+from PIL import Image
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_image
-from torchvision.transforms.v2.functional import resize
+from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from .errors import BadInput
 from .files import DamagedFile, cache_folder, load_tensors, save_tensors
@@ -81,9 +82,9 @@ def download(source: HubSet, stem: str) -> Path:
 # %% ../nbs/library/30_hub.ipynb #3874326c
 def decode(encoded: bytes, shape: tuple[int, int, int]) -> Tensor:
     "One PNG or JPEG as uint8 pixels of the given shape."
-    mode = ImageReadMode.RGB if shape[0] == 3 else ImageReadMode.GRAY
-    image = decode_image(torch.frombuffer(bytearray(encoded), dtype=torch.uint8), mode)
-    return torch.as_tensor(resize(image, list(shape[1:])))
+    image = Image.open(io.BytesIO(encoded), formats=["PNG", "JPEG"])
+    pixels = pil_to_tensor(image.convert("RGB" if shape[0] == 3 else "L"))
+    return torch.as_tensor(resize(pixels, list(shape[1:])))
 
 # %% ../nbs/library/30_hub.ipynb #2ff44c7f
 def read_parquet(path: Path, source: HubSet) -> dict[str, Tensor]:

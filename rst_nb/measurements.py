@@ -8,6 +8,7 @@ __all__ = ['MEASUREMENTS', 'TEACHER_MEASUREMENTS', 'picture', 'reconstructions',
            'search', 'path_curve', 'members', 'variance_toy']
 
 # %% ../nbs/library/41_measurements.ipynb #a65e7bb9
+import io
 import math
 from collections.abc import Callable
 from dataclasses import asdict
@@ -17,7 +18,7 @@ import torch
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.optimize import brentq
 from torch import Generator, Tensor
-from torchvision.io import encode_png
+from torchvision.transforms.v2.functional import to_pil_image
 from torchvision.utils import make_grid
 
 from . import losses
@@ -41,7 +42,8 @@ def picture(rows: list[Tensor]) -> bytes:
     if images.shape[1] == 2:
         images = torch.cat([images[:, :1], images[:, 1:]], 3)
     grid = make_grid(images, nrow=len(rows[0]), padding=1, pad_value=255)
-    return bytes(encode_png(grid[: images.shape[1]], 9).numpy())
+    to_pil_image(grid[: images.shape[1]]).save(png := io.BytesIO(), "PNG", optimize=True)
+    return png.getvalue()
 
 # %% ../nbs/library/41_measurements.ipynb #c54e5089
 def reconstructions(trained: Trained) -> bytes:

@@ -1,0 +1,47 @@
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from rst_nb.config import PROFILES
+from rst_nb.data import load_data
+from rst_nb.teacher import Teacher
+from rst_nb.training import build
+
+QUICK = PROFILES["quick"]
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RST_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def quick(tmp_path_factory):
+    """The folder that one whole `rst reproduce` on the quick profile fills."""
+    out = tmp_path_factory.mktemp("quick")
+    command = [BIN / "rst", "reproduce", "--jobs", "2", "--device", "cpu", "--out", out]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=out)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return out
+
+
+@pytest.fixture(scope="session")
+def tables(quick):
+    return pd.read_csv(quick / "tables.csv")
+
+
+@pytest.fixture(scope="session")
+def digits():
+    data = load_data("digits")
+    return data, Teacher.fit(data.train["inputs"], QUICK.teacher)
+
+
+@pytest.fixture
+def learner_for(digits):
+    """Builds a quick-profile learner on digits."""
+    return lambda method, **changes: build(replace(QUICK.base, method=method, **changes), *digits)

@@ -1,0 +1,81 @@
+import json
+
+import pytest
+
+from rst_nb import reproduce
+from rst_nb.cli import run
+from rst_nb.paper import stress_test
+
+DIGITS = ["train", "--dataset", "digits", "--steps", "20", "--device", "cpu"]
+METRICS = {"margin", "alignment_loss", "information", "reconstruction", "kl", "active_units"}
+METRICS |= {"effective_rank", "path_residual", "margin_sampled"}
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_train_prints_just_the_record_and_config_repeats_it(capsys, tmp_path):
+    assert run([*DIGITS, "--method", "rst", "--seed", "3", "--kl-weight", "2", "--json"]) == 0
+    printed = capsys.readouterr().out
+    first, (path,) = json.loads(printed), tmp_path.glob("out/paper/records/*.json")
+    assert set(first["train"]) > METRICS and set(first["test"]) > METRICS | {"probe_margin_mean"}
+    assert (first["config"]["seed"], first["config"]["kl_weight"]) == (3, 2)
+    assert 0 < first["seconds"]["training"] < first["seconds"]["total"]
+
+    assert run(["train", "--config", str(path), "--device", "cpu", "--json"]) == 0
+    second = json.loads(capsys.readouterr().out)
+    assert second["test"] == first["test"] and second["seconds"] != first["seconds"]
+    assert path.read_text() == printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train --dataset imagenet --method vae", "Unknown data set 'imagenet'"),
+        ("train --dataset digits --method gan", "Unknown method 'gan'"),
+        ("train --dataset digits", "--method"),
+        ("train --dataset digits --method vae --steps 0", "--steps"),
+        ("train --dataset digits --method vae --kl-weight nan", "kl_weight"),
+        ("train --dataset digits --method vae --device cuda:63", "no device"),
+        ("train --dataset digits --method rst_uniform", "teacher is constant"),
+        ("train --dataset cifar10 --method vae --data-dir nowhere", "nowhere/uoft-cs/cifar10"),
+        ("train --config missing.json", "missing.json"),
+        (f"train --config {__file__}", "not JSON"),
+        ("reproduce table_99", "Unknown section 'table_99'"),
+        ("reproduce --profile huge", "--profile"),
+        ("reproduce stress_test --profile paper --data-dir nowhere", "--data-dir"),
+        ("reproduce --jobs 0", "--jobs"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(capsys, arguments, cause):
+    assert run(arguments.split()) == 2
+    output = capsys.readouterr()
+    assert output.out == "" and output.err.count("\n") == 1 and cause in output.err
+
+
+def test_a_diverged_run_has_status_1_and_no_metrics(capsys):
+    assert run([*DIGITS, "--method", "vae", "--kl-weight", "1e39", "--json"]) == 1
+    output = capsys.readouterr()
+    record = json.loads(output.out)
+    assert record["status"] == "failed" and record["test"] == {} and "Diverged" in output.err
+
+
+def test_a_dry_run_lists_what_is_left_and_writes_nothing(capsys, quick, tmp_path):
+    assert run(["reproduce", "stress_test", "--profile", "paper", "--dry-run"]) == 0
+    seeds = [line.split("-")[2] for line in capsys.readouterr().out.splitlines()]
+    assert seeds == ["seed0"] * 8 + ["seed1"] * 8 + ["seed2"] * 8 and not list(tmp_path.iterdir())
+    assert run(["reproduce", "--out", str(quick), "--dry-run"]) == 0
+    assert capsys.readouterr().out == ""
+
+
+def test_one_failing_run_stops_no_other_and_is_named(capsys, monkeypatch, tmp_path):
+    def runs(profile):
+        return {"table_10": profile.runs(["digits"], ["rst_uniform", "vae"], 1, steps=5)}
+
+    monkeypatch.setattr(stress_test, "runs", runs)
+    monkeypatch.setattr(reproduce, "execute_section", lambda *_, **__: None)
+    assert run(["reproduce", "stress_test", "--jobs", "1"]) == 1
+    assert "digits-rst_uniform-seed0" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("out/quick/records/digits-vae-*.json"))) == 1
