@@ -137,7 +137,7 @@ def audit(
         )
     posterior = as_posterior(mu, logvar=logvar, var=var, std=std)
     count = len(posterior.mu)
-    inputs = aligned(x, "x", as_numbers, count)
+    inputs = aligned(x, "x", partial(as_numbers, low=-1e14, high=1e14), count)
     classes = aligned(labels, "labels", as_column, count)
     given = teacher if callable(teacher) else aligned(teacher, "teacher", as_numbers, count)
     random = np.random.default_rng([seed, *b"audit"])

@@ -32,8 +32,9 @@ class View:
 
 # %% ../nbs/library/25_audit_views.ipynb #e88c5ee4
 def floats(x: Rows, rows: Rows) -> Tensor:
-    "These `rows` of `x`, in float32 unless that could lose digits."
-    return torch.from_numpy(x[rows].astype(float if x.itemsize > 4 else np.float32, copy=False))
+    "These `rows` of `x`, in float32 unless that would lose digits."
+    dtype = np.float32 if np.can_cast(x.dtype, np.float32) else np.float64
+    return torch.from_numpy(x[rows].astype(dtype, copy=False))
 
 
 def apply(teacher: Callable[[Tensor], Array], x: Rows, rows: Rows) -> Tensor:

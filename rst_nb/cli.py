@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from . import __version__
+from .cli_audit import audit_command
 from .errors import BadInput
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 def rst() -> None:
     "Certify that a VAE's code has not collapsed."
 
+
+rst.add_command(audit_command)
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 data_dir_option = click.option(

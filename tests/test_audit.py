@@ -97,6 +97,16 @@ def test_a_code_full_of_unrelated_variation_can_drown_the_view():
     assert report.verdict == "mean_only" and report.margin_z < 0.02
 
 
+def test_a_few_wild_codes_do_not_hide_the_rest():
+    mu = np.where(np.arange(300)[:, None] % 40, MU, 1e6 * NOISE)
+    assert audit(mu, labels=LABELS).margin_mean > 0.6
+
+
+def test_information_in_the_variance_alone_is_certified():
+    report = audit(0 * MU, logvar=0 * MU + 3 * LABELS[:, None], labels=LABELS)
+    assert (report.verdict, report.active_units) == ("certified", 0)
+
+
 def test_constant_codes():
     constant = np.full((300, 4), 7.3)
     offset = audit(constant, std=STD, labels=LABELS)
