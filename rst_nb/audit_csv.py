@@ -161,7 +161,7 @@ def without_margins(frame: pd.DataFrame, header: Cells) -> pd.DataFrame:
     "Drop empty columns at either side, unless the header names them."
     share = frame.notna().mean().to_numpy()
     for column in np.flatnonzero((share > 0) & (share < 0.5)):
-        line = frame[int(column)].first_valid_index()
+        line = int(frame.index[frame[int(column)].notna()][0])
         raise BadInput(f"line {line} has a value in column {column + 1}, which most leave empty")
     used = [*np.flatnonzero(share), *(i for i, name in enumerate(header[: len(share)]) if name)]
     return frame.iloc[:, min(used) : max(used) + 1]
