@@ -185,6 +185,7 @@ def time_audit(rows: int, data_dir: str | None) -> dict[str, Any]:
 
 
 def cost(data_dir: str | None) -> Arguments:
+    busy = psutil.cpu_percent(interval=1)
     # Each size gets a new process, so that none reuses memory that another has freed.
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         sizes = [pool.submit(time_audit, n, data_dir).result() for n in (5_000, 50_000, 500_000)]
@@ -195,7 +196,7 @@ def cost(data_dir: str | None) -> Arguments:
         command += ["audit", str(path), "--json"]
         output = subprocess.run(command, check=True, capture_output=True).stdout
         whole = {"seconds": perf_counter() - started, "verdict": json.loads(output)["verdict"]}
-    return {"sizes": sizes, "command": whole}
+    return {"sizes": sizes, "command": whole, "busy_percent_before": busy}
 
 
 STUDIES = {"errors": errors, "guard": guard, "cost": cost}
