@@ -131,6 +131,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                'rst_nb.config.Profile': ('library/config.html#profile', 'rst_nb/config.py'),
                                'rst_nb.config.Profile.dataset': ('library/config.html#profile.dataset', 'rst_nb/config.py'),
                                'rst_nb.config.Profile.runs': ('library/config.html#profile.runs', 'rst_nb/config.py'),
+                               'rst_nb.config.Profile.short': ('library/config.html#profile.short', 'rst_nb/config.py'),
                                'rst_nb.config.Profile.size': ('library/config.html#profile.size', 'rst_nb/config.py'),
                                'rst_nb.config.Profile.teachers': ('library/config.html#profile.teachers', 'rst_nb/config.py'),
                                'rst_nb.config.RunConfig': ('library/config.html#runconfig', 'rst_nb/config.py'),

@@ -136,6 +136,10 @@ class Profile:
         base = replace(self.base, **{"teacher": self.teacher, **changes})
         return [replace(base, seed=s, dataset=d, method=m) for s, d, m in grid]
 
+    def short(self, dataset: str, methods: Sequence[str], **changes: Any) -> list[RunConfig]:
+        "One seed of 2,000 steps, for a demonstration that is in none of the paper's tables."
+        return self.runs([dataset], methods, 1, **{"steps": min(2000, self.base.steps), **changes})
+
     def teachers(self, datasets: Sequence[str], **changes: Any) -> list[TeacherConfig]:
         "This profile's teacher on each data set."
         names, fields = (

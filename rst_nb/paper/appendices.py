@@ -23,8 +23,7 @@ from ..tables import Observation, observe, observe_metrics
 # %% ../../nbs/paper/appendices.ipynb #6a0bbaa7
 def short(profile: Profile, methods: list[str], **changes: Any) -> list[RunConfig]:
     "One short run of each method on CIFAR-10."
-    settings = {"steps": profile.size(2000, 150), "measurements": (), **changes}
-    return profile.runs(["cifar10"], methods, 1, **settings)
+    return profile.short("cifar10", methods, **{"measurements": (), **changes})
 
 
 def runs(profile: Profile) -> Groups:

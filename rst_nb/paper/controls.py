@@ -40,11 +40,9 @@ def runs(profile: Profile) -> Groups:
     return {
         "table_11": profile.runs(CIFAR, SCHEDULES + TEACHERS, seeds=3),
         "reference": profile.runs(CIFAR, ["rst"], seeds=3),
-        "mnist": profile.runs(["mnist"], ["vae", "rst"], seeds=1),
-        "teachers": [
-            profile.runs(["cifar10"], ["rst"], 1, **each)[0] for each in variations(profile)
-        ],
-        "features": [profile.runs(["cifar10"], ["rst"], 1, **each)[0] for each in features],
+        "mnist": profile.short("mnist", ["vae", "rst"]),
+        "teachers": [profile.short("cifar10", ["rst"], **each)[0] for each in variations(profile)],
+        "features": [profile.short("cifar10", ["rst"], **each)[0] for each in features],
     }
 
 # %% ../../nbs/paper/controls.ipynb #d362949e

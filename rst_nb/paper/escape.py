@@ -35,7 +35,7 @@ def runs(profile: Profile) -> Groups:
             *profile.runs(["cifar10"], ["escape_dead_network"], 1, **short),
         ],
         "gradients": profile.runs(["cifar10"], ["rst"], 3, **early),
-        "sweep": [profile.runs(["cifar10"], ["rst"], 1, alignment_weight=w)[0] for w in weights],
+        "sweep": [profile.short("cifar10", ["rst"], alignment_weight=w)[0] for w in weights],
     }
 
 # %% ../../nbs/paper/escape.ipynb #dacca3a5
