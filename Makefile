@@ -25,9 +25,8 @@ export: .venv/installed
 # figures/ and results/tables.csv from the records in results/, with no data and no training.
 figures: .venv/installed
 	rm -rf out/published && mkdir -p out/published
-	for notebook in nbs/paper/*.ipynb; do \
-		$(BIN)/papermill $$notebook out/published/$${notebook##*/} -p out out/published || exit 1; \
-	done
+	cp -r results/records out/published/
+	$(BIN)/rst reproduce --profile paper --no-train --out out/published
 	cp out/published/figures/*.png figures/
 	cp out/published/tables.csv results/
 

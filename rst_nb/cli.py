@@ -73,6 +73,7 @@ def status(failures: Sequence[str]) -> int:
 @device_option
 @click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster's workers.")
 @click.option("--dry-run", is_flag=True, help="List the runs that are still to do, and stop.")
+@click.option("--no-train", is_flag=True, help="Use only the records so far. Needs no data.")
 def reproduce(
     sections: Sequence[str], profile_name: str, out: Path | None, dry_run: bool, **options: Any
 ) -> int:
@@ -81,7 +82,7 @@ def reproduce(
     Sections, by default all: theory_checks, teacher_search, main_tables, stress_test, controls,
     block_toy, escape, appendices, real_collapse.
     """
-    from rst_nb import batch, config, runs, store
+    from rst_nb import batch, config, report, runs, store
     from rst_nb.reproduce import SECTIONS, configs_of, execute_sections
 
     profile, sections = config.PROFILES[profile_name], list(dict.fromkeys(sections or SECTIONS))
@@ -95,7 +96,10 @@ def reproduce(
         click.echo("".join(f"{config.name(each)}\n" for each in left), nl=False)
         click.echo(f"{len(left)} of {len(configs)} runs are still to do.", err=True)
         return 0
-    outcome = batch.run_batch(configs, records, place, options["jobs"], options["scheduler"])
+    if options["no_train"]:
+        outcome = report.stored(configs, records, None)
+    else:
+        outcome = batch.run_batch(configs, records, place, options["jobs"], options["scheduler"])
     refuse_if_nothing_ran(outcome)
     errors = execute_sections(sections, profile, out, outcome, options["jobs"])
     for part in ("tables.csv", "figures", "notebooks", "records"):

@@ -42,9 +42,8 @@ def stored(configs: Sequence[Config], store: Store, fingerprints: Sequence[str] 
     "What `store` already holds, with no data set and no training."
     outcome = Outcome()
     for config in configs:
-        for fingerprint in [None] if fingerprints is None else fingerprints:
-            if record := store.find(config, fingerprint):
-                outcome.settle(record)
+        if record := store.find(config, fingerprints):
+            outcome.settle(record)
     return outcome
 
 # %% ../nbs/library/61_report.ipynb #3decadfd

@@ -7,6 +7,7 @@ __all__ = ['log', 'Store']
 
 # %% ../nbs/library/53_store.ipynb #a5d91bae
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -62,9 +63,9 @@ class Store:
                 self._damaged(error)
         return [record for record in found if record.config == config]
 
-    def find(self, config: Config, fingerprint: str | None = None) -> Record | None:
-        "The record of `config` on the data with this fingerprint, or on any if there is one."
-        found = [r for r in self.records(config) if fingerprint in (None, r.data_fingerprint)]
+    def find(self, config: Config, data: Sequence[str] | None = None) -> Record | None:
+        "The record of `config` on data with one of these fingerprints, or on any data."
+        found = [r for r in self.records(config) if data is None or r.data_fingerprint in data]
         if len({record.data_fingerprint for record in found}) > 1:
             raise BadInput(f"{self.folder} holds {name(config)} for several copies of the data.")
         return found[0] if found else None

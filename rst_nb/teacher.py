@@ -43,21 +43,19 @@ class TeacherSpec:
         at_least(1e-9, temperature=self.temperature, smoothing=self.smoothing)
 
 # %% ../nbs/library/12_teacher.ipynb #7de0414f
-def flatten(inputs: Tensor, features: Features | None) -> Tensor:
+def flatten(inputs: Tensor, features: Features | None = None) -> Tensor:
     "One row of floats for each input."
     values = inputs if features is None else torch.as_tensor(features(inputs))
     rows = values.reshape(len(inputs), -1)
     return rows if rows.dtype == torch.float64 else rows.float()
 
 # %% ../nbs/library/12_teacher.ipynb #cd495e9a
-def fit_projection(
-    inputs: Tensor, spec: TeacherSpec, features: Features | None
-) -> tuple[Tensor, Tensor]:
+def fit_projection(inputs: Tensor, spec: TeacherSpec) -> tuple[Tensor, Tensor]:
     "The centre to subtract from a flattened input, and the matrix to multiply it by."
     generator = torch.Generator().manual_seed(spec.seed)
-    width = flatten(inputs[:1], features).shape[1]
+    width = inputs[0].numel()
     chosen = torch.randperm(len(inputs), generator=generator)[: min(50_000, 160_000_000 // width)]
-    sample = torch.cat([flatten(inputs[rows], features).cpu() for rows in chosen.split(512)])
+    sample = flatten(inputs[chosen]).cpu()
     centre, count = sample.mean(0), min(spec.dimensions, *sample.shape)
     if not centre.isfinite().all():
         raise BadInput("The teacher's inputs hold NaN or infinity.")
@@ -118,8 +116,10 @@ class Teacher(nn.Module):
         if len(data) < spec.components:
             raise BadInput(f"{len(data)} rows are too few for {spec.components} components.")
         with torch.no_grad():
-            centre, matrix = fit_projection(data, spec, features)
-            points = project(data, centre, matrix, features)
+            if features is not None:
+                data = torch.cat([flatten(chunk, features) for chunk in data.split(512)])
+            centre, matrix = fit_projection(data.detach(), spec)
+            points = project(data, centre, matrix, None)
         mixture = fit_mixture(points, spec.components, spec.covariance, spec.seed)
         check_teacher(soften(mixture.log_joint(points[:: 1 + len(points) // 50_000]), spec))
         tensors = {"centre": centre, "matrix": matrix, "coefficients": mixture.coefficients()}

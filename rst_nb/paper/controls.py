@@ -32,7 +32,7 @@ def variations(profile: Profile) -> list[dict[str, Any]]:
 
 def runs(profile: Profile) -> Groups:
     "Table 11, the unchanged teacher for reference, MNIST, and the other teachers."
-    subset = profile.size({"rows": 4000, "steps": 600}, {})
+    subset = profile.size({"rows": 2000, "steps": 400}, {})
     subset["teacher"] = replace(profile.teacher, components=profile.size(10, 8))
     features = [
         subset | {"features": name} for name in ("pixels", profile.size("dinov2_small", "edges"))
