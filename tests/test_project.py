@@ -7,6 +7,7 @@ import zipfile
 from importlib import import_module
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from conftest import BIN
 
@@ -14,6 +15,7 @@ from rst_nb.config import PROFILES
 from rst_nb.records import read_record
 from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, configs_of
+from rst_nb.tables import with_paper
 
 ROOT = Path(__file__).parent.parent
 
@@ -74,3 +76,11 @@ def test_the_published_table_follows_from_the_published_records(name, tmp_path):
     assert set(rows) <= set((ROOT / "results/tables.csv").read_text().splitlines()), (
         "run: make figures"
     )
+
+
+@pytest.mark.parametrize("method", ["vae", "rst"])
+def test_the_readme_quotes_the_published_margins(method):
+    rows = with_paper(pd.read_csv(ROOT / "results/tables.csv"))
+    rows = rows.query("table == 'table_8' and dataset == 'cifar10' and metric == 'margin'")
+    cells = [f"{mean:.3f}" for mean in rows.loc[rows["method"] == method, "mean"]]
+    assert f"| `{method}` | {' | '.join(cells)} |" in (ROOT / "README.md").read_text()
