@@ -24,7 +24,7 @@ export: .venv/installed
 
 # figures/ and results/tables.csv from the records in results/, with no data and no training.
 figures: .venv/installed
-	rm -rf out/published && mkdir -p out/published
+	rm -rf out/published && mkdir -p out/published figures
 	cp -r results/records out/published/
 	$(BIN)/rst reproduce --profile paper --no-train --out out/published
 	cp out/published/figures/*.png figures/

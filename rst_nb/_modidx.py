@@ -376,6 +376,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                          'rst_nb.paper.appendices.levels': ('paper/appendices.html#levels', 'rst_nb/paper/appendices.py'),
                                          'rst_nb.paper.appendices.observations': ( 'paper/appendices.html#observations',
                                                                                    'rst_nb/paper/appendices.py'),
+                                         'rst_nb.paper.appendices.plain_rst': ( 'paper/appendices.html#plain_rst',
+                                                                                'rst_nb/paper/appendices.py'),
                                          'rst_nb.paper.appendices.runs': ('paper/appendices.html#runs', 'rst_nb/paper/appendices.py'),
                                          'rst_nb.paper.appendices.short': ('paper/appendices.html#short', 'rst_nb/paper/appendices.py'),
                                          'rst_nb.paper.appendices.swap_figure': ( 'paper/appendices.html#swap_figure',

@@ -82,7 +82,7 @@ def reproduce(
     Sections, by default all: theory_checks, teacher_search, main_tables, stress_test, controls,
     block_toy, escape, appendices, real_collapse.
     """
-    from rst_nb import batch, config, report, runs, store
+    from rst_nb import batch, config, features, report, runs, store
     from rst_nb.reproduce import SECTIONS, configs_of, execute_sections
 
     profile, sections = config.PROFILES[profile_name], list(dict.fromkeys(sections or SECTIONS))
@@ -93,7 +93,9 @@ def reproduce(
     configs, records = configs_of(sections, profile), store.Store(out)
     if dry_run:
         left = batch.still_to_do(configs, records, place, options["scheduler"])
-        click.echo("".join(f"{config.name(each)}\n" for each in left), nl=False)
+        for each in left:
+            needs = features.FEATURES[each.features]
+            click.echo(config.name(each) + ("" if needs.installed else f" (needs {needs.package})"))
         click.echo(f"{len(left)} of {len(configs)} runs are still to do.", err=True)
         return 0
     if options["no_train"]:
@@ -111,7 +113,10 @@ def reproduce(
 def requested_config(record: Path | None, changes: dict[str, Any]) -> "Config":
     "A record's config or the default one, with the options that were given."
     from rst_nb.config import PROFILES, RunConfig
+    from rst_nb.data import DATASETS
+    from rst_nb.hub import HUB
     from rst_nb.records import read_record
+    from rst_nb.reproduce import SECTIONS, configs_of
 
     if record is not None:
         config = read_record(record).config
@@ -120,6 +125,11 @@ def requested_config(record: Path | None, changes: dict[str, Any]) -> "Config":
         return replace(config, **changes)
     if not {"dataset", "method"} <= set(changes):
         raise BadInput("Give both --dataset and --method, or --config.")
+    if changes["dataset"] in DATASETS.keys() - HUB.keys() - {"digits"}:
+        uses = (
+            c for c in configs_of(SECTIONS, PROFILES["paper"]) if c.dataset == changes["dataset"]
+        )
+        return replace(next(uses), **changes)
     profile = PROFILES["quick" if changes["dataset"] == "digits" else "paper"]
     return replace(profile.base, teacher=profile.teacher, **changes)
 
@@ -192,7 +202,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         reason = error.format_message() if isinstance(error, click.ClickException) else error
         click.echo(f"Error: {reason}", err=True)
     except click.Abort:
-        click.echo("Interrupted. Run the same command again to go on.", err=True)
+        click.echo("Interrupted. Finished runs are kept.", err=True)
         return 130
     return 2
 

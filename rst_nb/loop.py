@@ -162,13 +162,13 @@ def optimise(
     "Lower `loss` on batches of `size` rows by changing the parameters of `module`."
     watch, sampler = watch or Watch(), Sampler(size, plan, next(module.parameters()).device)
     take_step, optimiser = make_step(module, loss, sampler.batch)
-    history = resume(watch.checkpoint, module, optimiser)
+    history = resume(watch.checkpoint, module.train(), optimiser)
 
     def observe() -> None:
         if watch.observe:
             module.eval()
             history.curve.append({"step": history.step, **watch.observe()})
-        module.train()
+            module.train()
 
     if history.step == 0:
         observe()
@@ -177,12 +177,14 @@ def optimise(
         sampler.advance(step)
         optimiser.param_groups[0]["lr"].fill_(plan.rate(step))
         value = take_step()
-        if (step + 1) % watch.every and step + 1 < plan.steps:
+        due = (step + 1) % watch.every == 0 or step + 1 == plan.steps
+        if not due and (step + 1) % 200:
             continue
         if not math.isfinite(value):
             raise Diverged(f"The loss was {float(value)} at step {step + 1}.")
         history.step, history.seconds = step + 1, history.seconds + perf_counter() - started
-        observe()
+        if due:
+            observe()
         if watch.checkpoint and perf_counter() - saved >= watch.checkpoint_seconds:
             save_checkpoint(watch.checkpoint, module, optimiser, history)
             saved = perf_counter()

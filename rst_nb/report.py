@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 import rst_nb
 from .batch import Outcome, in_order, run_batch
 from .config import PROFILES, Config, Profile
-from .errors import choose
+from .errors import BadInput, choose
 from .files import write_atomically
 from .records import Record
 from .runs import Place
@@ -39,11 +39,18 @@ def flatten(groups: Groups) -> list[Config]:
 
 
 def stored(configs: Sequence[Config], store: Store, fingerprints: Sequence[str] | None) -> Outcome:
-    "What `store` already holds, with no data set and no training."
-    outcome = Outcome()
-    for config in configs:
-        if record := store.find(config, fingerprints):
-            outcome.settle(record)
+    "What `store` already holds, with no data set and no training. Copies of data never mix."
+    outcome, copies = Outcome(), dict[tuple[str, int | None], str]()
+    for record in (record for config in configs for record in store.records(config)):
+        config, copy = record.config, record.data_fingerprint
+        if fingerprints is not None and copy not in fingerprints:
+            continue
+        if (first := copies.setdefault((config.dataset, config.rows), copy)) != copy:
+            raise BadInput(
+                f"{store.folder} has records from two copies of {config.dataset}, with {first} and "
+                f"{copy} in their names: move one set away, or let a batch choose by its data."
+            )
+        outcome.settle(record)
     return outcome
 
 # %% ../nbs/library/61_report.ipynb #3decadfd

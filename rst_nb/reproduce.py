@@ -16,6 +16,7 @@ from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
 from tqdm import tqdm
 
 import rst_nb
@@ -80,6 +81,8 @@ def execute_section(section: str, parameters: dict[str, Any]) -> str | None:
             )
         except papermill.PapermillExecutionError as error:
             failure = f"{section} failed with {error.ename}: {error.evalue} (see {kept})"
+        except DeadKernelError:
+            failure = f"{section} failed because its kernel died (see {kept})"
         write_atomically(kept, executed.read_bytes())
     return failure
 

@@ -122,7 +122,8 @@ def run_model(
         result = measure(record, MEASUREMENTS, trained)
         curves = pd.DataFrame(history.curve).to_csv(index=False, float_format="%.5g")
         result.files["curves.csv"] = curves.encode()
-    checkpoint.unlink(missing_ok=True)
+    if place.checkpoints is None:  # A store removes its own, once the record is safely written.
+        checkpoint.unlink(missing_ok=True)
     return result
 
 # %% ../nbs/library/52_runs.ipynb #f50019e8

@@ -14,7 +14,6 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, Timeout
 
 from .config import Config, TeacherConfig, label, name
-from .errors import BadInput
 from .features import FEATURES
 from .files import DamagedFile, write_atomically
 from .records import Record, read_record
@@ -36,10 +35,11 @@ class Store:
         return self.folder / "records" / f"{record.name}.{file}"
 
     def write(self, result: Result) -> None:
-        "Store a result."
+        "Store a result, and remove its checkpoint."
         for file, content in result.files.items():
             write_atomically(self.path(result.record, file), content)
         write_atomically(self.path(result.record), result.record.to_json().encode())
+        (self.folder / "checkpoints" / f"{result.record.name}.safetensors").unlink(missing_ok=True)
 
     def _damaged(self, error: DamagedFile) -> None:
         if str(error) not in self._named:
@@ -65,10 +65,8 @@ class Store:
 
     def find(self, config: Config, data: Sequence[str] | None = None) -> Record | None:
         "The record of `config` on data with one of these fingerprints, or on any data."
-        found = [r for r in self.records(config) if data is None or r.data_fingerprint in data]
-        if len({record.data_fingerprint for record in found}) > 1:
-            raise BadInput(f"{self.folder} holds {name(config)} for several copies of the data.")
-        return found[0] if found else None
+        found = (r for r in self.records(config) if data is None or r.data_fingerprint in data)
+        return next(found, None)
 
     def teacher_path(self, config: TeacherConfig, fingerprint: str) -> Path:
         "Where the teacher for this data lies."

@@ -1,10 +1,14 @@
 import json
+from importlib import import_module
+from inspect import signature
 
 import pytest
+from matplotlib.figure import Figure
 
 from rst_nb import reproduce
-from rst_nb.cli import run
+from rst_nb.cli import requested_config, run
 from rst_nb.paper import stress_test
+from rst_nb.report import open_section
 
 DIGITS = ["train", "--dataset", "digits", "--steps", "20", "--device", "cpu"]
 METRICS = {"margin", "alignment_loss", "information", "reconstruction", "kl", "active_units"}
@@ -53,6 +57,22 @@ def test_bad_input_gets_one_line_and_status_2(capsys, arguments, cause):
     assert run(arguments.split()) == 2
     output = capsys.readouterr()
     assert output.out == "" and output.err.count("\n") == 1 and cause in output.err
+
+
+def test_a_generated_data_set_gets_the_views_of_its_section():
+    config = requested_config(None, {"dataset": "moving_shapes", "method": "block_rst"})
+    assert [view.name for view in config.views] == ["object", "speed"]
+
+
+def test_every_section_draws_from_an_empty_store(tmp_path):
+    for name in reproduce.SECTIONS[1:]:
+        module = import_module(f"rst_nb.paper.{name}")
+        section = open_section(name, module.runs, "paper", fingerprints=[])
+        section.publish(module.observations(section))
+        for function in (f for f in module.__all__ if f.endswith("_figure")):
+            if list(signature(draw := getattr(module, function)).parameters) == ["section"]:
+                assert isinstance(draw(section), Figure)
+    assert len((tmp_path / "out/paper/tables.csv").read_text().splitlines()) == 1
 
 
 def test_a_diverged_run_has_status_1_and_no_metrics(capsys):

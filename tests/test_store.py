@@ -11,7 +11,7 @@ from conftest import QUICK
 from rst_nb import data, runs
 from rst_nb.batch import in_order, run_batch, still_to_do
 from rst_nb.errors import BadInput
-from rst_nb.report import open_section
+from rst_nb.report import open_section, stored
 from rst_nb.runs import Place
 from rst_nb.store import Store
 from rst_nb.tables import observe_metrics
@@ -118,6 +118,8 @@ def test_one_changed_pixel_reuses_nothing_and_replaces_nothing(folder, executed,
     batch([RST], folder)
     assert executed == [RST] and len(list(folder.glob("teachers/*"))) == 2
     assert before.items() < contents(folder).items()
+    with pytest.raises(BadInput, match="two copies of digits"):
+        stored(CONFIGS, Store(folder), None)
 
 
 def test_a_record_from_a_later_release_is_refused_and_kept(folder):

@@ -82,7 +82,7 @@ def test_a_resumed_run_ends_on_the_same_bits(learner_for, method, tmp_path, monk
     )
     with pytest.raises(KeyboardInterrupt):
         train(stopped, watch)
-    assert train(resumed, watch).curve == expected.curve
+    assert train(resumed.eval(), watch).curve == expected.curve
     assert steps[17] == 0.5 and len(steps) == 17 + 15
     assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 

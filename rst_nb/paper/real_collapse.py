@@ -83,7 +83,9 @@ def figures(record: Record) -> dict[str, float]:
     "What this section reports of one run, all on the test split."
     teacher, labels = (record.measurements["audits"][view] for view in ("teacher", "labels"))
     return {
-        **{key: record.test[key] for key in ("margin", "reconstruction", "kl")},
+        # The guard has a witness of its own, so the paper's margin does not apply to it.
+        **({} if record.config.method == "guard" else {"margin": record.test["margin"]}),
+        **{key: record.test[key] for key in ("reconstruction", "kl")},
         "teacher_z": teacher["margin_z"],
         "labels_z": labels["margin_z"],
         "certified_information": teacher["lower_bound"],
@@ -127,7 +129,7 @@ def verdicts(section: Section, table: str) -> pd.DataFrame:
         }
     for row in section.rows(table).to_dict("records"):
         lines[row["method"]][row["metric"]] = cell(row["mean"], row["std"])
-    return pd.DataFrame(list(lines.values()), list(lines))
+    return pd.DataFrame(list(lines.values()), list(lines)).fillna("")
 
 # %% ../../nbs/paper/real_collapse.ipynb #63a3792a
 def draw(axes: Axes, pairs: list[tuple[str, Record]], across: str, up: str, label: str) -> None:
