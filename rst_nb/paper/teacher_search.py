@@ -99,7 +99,7 @@ def ranking(section: Section) -> pd.DataFrame:
         for c in sorted(found, key=Candidate.score, reverse=True)
     ]
     columns = ["candidate", "score", *terms, "components", "smoothing", "used"]
-    return pd.DataFrame(rows, range(1, len(rows) + 1), columns)
+    return pd.DataFrame(rows, range(1, len(rows) + 1), columns).astype({"used": bool})
 
 # %% ../../nbs/paper/teacher_search.ipynb #41ba7248
 def information_figure(section: Section) -> Figure:
