@@ -16,7 +16,7 @@ from tempfile import mkdtemp
 
 import pandas as pd
 from filelock import FileLock
-from IPython.display import Image, display
+from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
 
 import rst_nb
@@ -103,7 +103,8 @@ class Section:
     def show_frame(self, frame: pd.DataFrame) -> None:
         "Display a table whole, under the profile's name."
         with pd.option_context("display.max_rows", None, "display.precision", 3):
-            display(frame.rename_axis(columns=f"{self.profile.name} profile"))
+            named = frame.rename_axis(columns=f"{self.profile.name} profile")
+            display(named if len(frame) else Markdown("*None of these runs has a result yet.*"))
 
     def show(self, name: str, figure: Figure) -> None:
         "Display a figure, and save it as `figures/<section>_<name>.png`."
