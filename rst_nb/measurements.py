@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEASUREMENTS', 'TEACHER_MEASUREMENTS', 'picture', 'reconstructions', 'samples', 'blocks', 'probe_matrix',
            'block_swaps', 'on_both_splits', 'decoder_route', 'code_use', 'audits', 'aggregate', 'landing', 'hierarchy',
-           'search', 'path_curve', 'members', 'variance_toy']
+           'components', 'search', 'path_curve', 'members', 'variance_toy']
 
 # %% ../nbs/library/41_measurements.ipynb #a65e7bb9
 import io
@@ -188,10 +188,15 @@ def hierarchy(trained: Trained, encoded: Encoded) -> list[dict[str, float]]:
     ]
 
 # %% ../nbs/library/41_measurements.ipynb #bbfa742a
+def components(trained: Trained) -> int:
+    "How many components the first view's teacher has."
+    return trained.train.targets[0].shape[1]
+
+
 MEASUREMENTS: dict[str, Callable[[Trained], Any]] = {
     **{
         each.__name__: each
-        for each in (reconstructions, samples, probe_matrix, block_swaps, audits)
+        for each in (reconstructions, samples, probe_matrix, block_swaps, audits, components)
     },
     **{
         each.__name__: on_both_splits(each)

@@ -122,6 +122,9 @@ class Section:
         if self.trained_here and self.outcome.failures:
             raise RuntimeError("\n".join(self.outcome.report()))
 
+    def __repr__(self) -> str:
+        return self._repr_markdown_()
+
     def _repr_markdown_(self) -> str:
         total, failed = len(flatten(self.groups)), self.outcome.report()
         done = sum(record.status == "ok" for record in self.outcome.records.values())

@@ -69,6 +69,7 @@ def local_cluster(jobs: int) -> Iterator[Any]:
                 n_workers=jobs,
                 threads_per_worker=1,
                 memory_limit=0,
+                preload=["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],
                 host="127.0.0.1",
                 dashboard_address="127.0.0.1:0",
                 scheduler_kwargs={"dashboard": False},

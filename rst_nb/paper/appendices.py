@@ -33,7 +33,7 @@ def runs(profile: Profile) -> Groups:
         "teacher": None,
         "views": (ViewSpec("risk", "risk"),),
         "latent_dim": 4,
-        "measurements": (),
+        "measurements": ("components",),
     }
     encoders = ["aligned_teacher", "random_label_teacher", "shuffled_teacher"]
     latent = short(
@@ -69,6 +69,9 @@ def plain_rst(section: Section) -> list[Record]:
 def observations(section: Section) -> list[Observation]:
     "This section's rows of `tables.csv`."
     found = observe_metrics("appendix_a", section["encoders"])
+    for record in section["encoders"]:
+        size = {"components": record.measurements["components"]}
+        found += observe("appendix_a", record, record.config.method, {"train": size, "test": size})
     found += observe_metrics("variance_witness", section["variance"])
     found += observe_metrics("joint_witness", section["joint"])
     found += observe_metrics("margin_constraints", section["constraints"] + plain_rst(section))
