@@ -30,7 +30,7 @@ figures: .venv/installed
 	cp out/published/figures/*.png figures/
 	cp out/published/tables.csv results/
 
-# make bench DATA_DIR=... reads CIFAR-10 from a folder.
+# Speed beside the peers. DATA_DIR=... reads CIFAR-10 from a folder.
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks.speed $(if $(DATA_DIR),--data-dir "$(DATA_DIR)")

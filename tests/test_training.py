@@ -96,7 +96,7 @@ def test_a_cut_off_checkpoint_is_named_and_the_run_starts_again(learner_for, tmp
 
 
 @pytest.mark.parametrize("method", TRAINABLE)
-def test_a_step_stays_on_its_device_and_never_waits_for_it(learner_for, method):
+def test_a_loss_stays_on_its_device_and_never_waits_for_it(learner_for, method):
     """Fake tensors refuse to mix devices, and have no values for the host to read."""
     learner = learner_for(method)
     terms = METHODS[method].objective + METHODS[method].prefit
