@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEASUREMENTS', 'TEACHER_MEASUREMENTS', 'picture', 'reconstructions', 'samples', 'blocks', 'probe_matrix',
            'block_swaps', 'on_both_splits', 'decoder_route', 'code_use', 'audits', 'aggregate', 'landing', 'hierarchy',
-           'components', 'search', 'path_curve', 'members', 'variance_toy']
+           'variances', 'components', 'search', 'path_curve', 'members', 'variance_toy']
 
 # %% ../nbs/library/41_measurements.ipynb #a65e7bb9
 import io
@@ -188,16 +188,21 @@ def hierarchy(trained: Trained, encoded: Encoded) -> list[dict[str, float]]:
     ]
 
 # %% ../nbs/library/41_measurements.ipynb #bbfa742a
+def variances(trained: Trained) -> dict[str, list[float]]:
+    "The training mean's variance in each coordinate, and along each principal direction."
+    covariance = trained.train.mean.double().T.cov()
+    both = {"coordinates": covariance.diag(), "directions": torch.linalg.eigvalsh(covariance)}
+    return {key: [float(f"{value:.4g}") for value in values] for key, values in both.items()}
+
+# %% ../nbs/library/41_measurements.ipynb #aa2d5ba6
 def components(trained: Trained) -> int:
     "How many components the first view's teacher has."
     return trained.train.targets[0].shape[1]
 
 
 MEASUREMENTS: dict[str, Callable[[Trained], Any]] = {
-    **{
-        each.__name__: each
-        for each in (reconstructions, samples, probe_matrix, block_swaps, audits, components)
-    },
+    **{each.__name__: each for each in (reconstructions, samples, probe_matrix, block_swaps)},
+    **{each.__name__: each for each in (audits, variances, components)},
     **{
         each.__name__: on_both_splits(each)
         for each in (decoder_route, code_use, aggregate, landing, hierarchy)

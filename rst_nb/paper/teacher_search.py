@@ -26,13 +26,14 @@ DATASETS = ["cifar10", "cifar100", "fashion_mnist", "svhn", "tiny_imagenet200"]
 
 
 def runs(profile: Profile) -> Groups:
-    "Table 1's teachers, one more for Fashion-MNIST, and the mixtures of the search."
+    "Table 1's teachers, two more for Fashion-MNIST, and the mixtures of the search."
     base, fewer = profile.teacher, replace(profile.teacher, components=profile.size(10, 4))
     grid = product((base.dimensions // 2, base.dimensions), (True, False), (fewer, base))
     specs = [replace(spec, dimensions=size, whiten=whiten) for size, whiten, spec in grid]
     return {
         "table_1": profile.teachers(DATASETS, measurements=("path_curve", "members")),
         "fewer": profile.teachers(["fashion_mnist"], teacher=fewer),
+        "sharper": profile.teachers(["fashion_mnist"], teacher=replace(fewer, smoothing=0.05)),
         "search": [
             profile.teachers(["cifar10"], teacher=s, measurements=("search",))[0] for s in specs
         ],
@@ -56,6 +57,7 @@ def observations(section: Section) -> list[Observation]:
     "This section's rows of `tables.csv`."
     found = observe_metrics("table_1", section["table_1"])
     found += observe_metrics("fewer_components", section["fewer"])
+    found += observe_metrics("fewer_and_sharper", section["sharper"])
     for record in section["table_1"]:
         if record.config.dataset == section.profile.dataset("tiny_imagenet200"):
             scale = {"alpha_star": record.train["alpha_star_relative"]}
