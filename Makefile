@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lab export figures bench
+.PHONY: run test lab export figures site test-site bench
 
 # The quick profile of every section, into out/quick.
 run: .venv/installed
@@ -22,13 +22,17 @@ export: .venv/installed
 	$(BIN)/nbdev_export
 	$(BIN)/nbdev_clean
 
-# figures/ and results/tables.csv from the records in results/, with no data and no training.
+# figures/, the tables in results/ and the notebooks' outputs, from the published records alone.
 figures: .venv/installed
-	rm -rf out/published && mkdir -p out/published figures
-	cp -r results/records out/published/
-	$(BIN)/rst reproduce --profile paper --no-train --out out/published
-	cp out/published/figures/*.png figures/
-	cp out/published/tables.csv results/
+	$(BIN)/python -m tools.publish
+	$(BIN)/nbdev_clean
+
+# The pages, into _site. It needs Quarto and npm, and its test needs Chromium too.
+site: .venv/installed
+	$(BIN)/python -m tools.site
+
+test-site: site
+	$(BIN)/pytest -m site
 
 # Speed beside the peers. DATA_DIR=... reads CIFAR-10 from a folder.
 bench: .venv/installed

@@ -1,19 +1,39 @@
+# `make site` renders a copy of nbs/ with these settings.
 project:
   type: website
   output-dir: _site
+  resources: [katex/, data/]
 
 format:
   html:
     toc: true
+    css: site.css
+    code-overflow: wrap
+    highlight-style: a11y
+    grid: {body-width: 950px, sidebar-width: 240px, margin-width: 200px}
+    # The default, MathJax, loads from another host.
+    html-math-method: {method: katex, url: /katex/}
 
 website:
   title: rst-nb
+  search: true
+  page-navigation: true
   sidebar:
     style: docked
+    collapse-level: 2
     contents:
-      - index.ipynb
+      - text: Start here
+        href: index.ipynb
+      - section: Results
+        contents:
+          - results/verdicts.ipynb
+          - results/misses.ipynb
+          - guides/assumptions.md
+          - results/modes.md
+          - results/runs.ipynb
       - section: The paper
         contents:
+          - paper/architecture.ipynb
           - paper/theory_checks.ipynb
           - paper/teacher_search.ipynb
           - paper/main_tables.ipynb
@@ -24,6 +44,23 @@ website:
           - paper/appendices.ipynb
           - paper/real_collapse.ipynb
       - section: Guides
-        contents: guides/*
-      - section: Library
-        contents: library/*
+        contents:
+          - guides/audit.ipynb
+          - guides/guard.ipynb
+          - guides/pythae.ipynb
+          - guides/diffusers.ipynb
+          - guides/scvi.ipynb
+          - guides/error_rates.ipynb
+          - guides/batches.md
+          - guides/speed.ipynb
+      - section: Reference
+        contents:
+          - guides/commands.ipynb
+          - {section: Mathematics, contents: library/0*}
+          - {section: Teachers, contents: library/1*}
+          - {section: Guard and audit, contents: library/2*}
+          - {section: Training, contents: library/3*}
+          - {section: Measuring, contents: library/4*}
+          - {section: Runs, contents: library/5*}
+          - {section: Tables and claims, contents: library/6*}
+          - {section: The command's code, contents: library/7*}

@@ -28,7 +28,7 @@ from rst_nb.audit_input import (
 from .audit_report import COLLAPSE, Report
 from .audit_views import View, given_view, input_view, label_view
 from .certificate import Array
-from .diagnostics import effective_rank
+from .diagnostics import ACTIVE, effective_rank
 from .errors import BadInput
 from .evidence import Evidence, gains, held_out_margin, lower_bound, p_value
 from .readout import fit_readout, principal_directions
@@ -195,7 +195,7 @@ def examine(
         upper_bound=upper,
         upper_bound_error=error,
         kl=None if upper is None else float(overall.kl.sum()),
-        active_units=int((overall.variance > 0.01).sum()),
+        active_units=int((overall.variance > ACTIVE).sum()),
         effective_rank=spectrum_rank(posterior, fit),
         next_step=next_step(verdict, tests, test.count, "groups" if grouped else "rows", delta),
         tests=tests,

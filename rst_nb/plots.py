@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['PALETTE', 'BLUE', 'ORANGE', 'GREEN', 'RED', 'PURPLE', 'BROWN', 'PINK', 'GREY', 'YELLOW', 'SKY', 'COLOURS', 'colour',
-           'panels', 'legend', 'draw_margins', 'margin_figure', 'draw_curves', 'of_first_dataset', 'picture_figure']
+           'panels', 'legend', 'draw_margins', 'margin_figure', 'headline_figure', 'draw_curves', 'of_first_dataset',
+           'picture_figure']
 
 # %% ../nbs/library/62_plots.ipynb #f1ddc772
 from collections.abc import Callable, Sequence
@@ -77,9 +78,9 @@ def legend(figure: Figure, columns: int = 4) -> None:
         )
 
 # %% ../nbs/library/62_plots.ipynb #d7b54cb2
-def draw_margins(axes: Axes, rows: pd.DataFrame) -> None:
+def draw_margins(axes: Axes, rows: pd.DataFrame, methods: Sequence[str] = ()) -> None:
     "Draw the rows of one data set and one metric, as `with_paper` gives them."
-    methods = list(rows.loc[rows["split"].isin(["train", "test"]), "method"].unique())
+    methods = methods or list(rows.loc[rows["split"].isin(["train", "test"]), "method"].unique())
     for row in rows.to_dict("records"):
         marker, shift = {"train": ("o", 0), "test": ("s", 0.22)}.get(row["split"], ("x", -0.22))
         style: dict[str, Any] = {
@@ -92,7 +93,8 @@ def draw_margins(axes: Axes, rows: pd.DataFrame) -> None:
         axes.errorbar(
             row["mean"], methods.index(row["method"]) + shift, xerr=spread, color=shade, **style
         )
-        axes.plot([], [], color="black", label=row["split"], **style)
+        label = f"ours, {row['split']}" if shade != "black" else row["split"]
+        axes.plot([], [], color="black", label=label, **style)
     axes.axvline(0, color="0.3", linewidth=0.8)
     axes.set_yticks(range(len(methods)), methods)
     axes.set(ylim=(len(methods) - 0.4, -0.6), xlabel="Margin (nats)")
@@ -107,6 +109,22 @@ def margin_figure(summary: pd.DataFrame, metrics: Sequence[str] = ("margin",)) -
     for axes, ((dataset, metric), group) in zip(every, groups, strict=True):
         draw_margins(axes, group)
         axes.set_title(f"{dataset}: {metric}" if len(metrics) > 1 else str(dataset))
+    legend(figure)
+    return figure
+
+# %% ../nbs/library/62_plots.ipynb #4e1eb326
+def headline_figure(tables: pd.DataFrame) -> Figure:
+    "The margins of tables 8 and 9, with the data sets side by side."
+    rows = tables.query("table in ['table_8', 'table_9'] and metric == 'margin'")
+    rows = with_paper(rows).drop_duplicates(["dataset", "method", "split"])
+    groups, methods = list(rows.groupby("dataset", sort=False)), list(rows["method"].unique())
+    figure, every = panels(len(groups), 9.6 / len(groups), 3.5, columns=len(groups))
+    for axes, (dataset, group) in zip(every, groups, strict=True):
+        draw_margins(axes, group, methods)
+        axes.set_title(str(dataset))
+        axes.tick_params(labelleft=axes is every[0])
+        axes.sharex(every[0])
+    every[0].autoscale(axis="x")
     legend(figure)
     return figure
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Observation', 'KEYS', 'COLUMNS', 'MAIN_COLUMNS', 'ALL_COLUMNS', 'paper_results', 'observe', 'observe_metrics',
-           'summarise', 'with_paper', 'cell', 'side_by_side']
+           'summarise', 'sources', 'with_paper', 'cell', 'side_by_side', 'markdown_table']
 
 # %% ../nbs/library/60_tables.ipynb #d45bb1a3
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,7 +33,8 @@ def observe(
     seeds: int = 1,
 ) -> list[Observation]:
     "One observation for each metric of each split. A lowest or highest value stands for `seeds`."
-    common = {"table": table, "dataset": record.config.dataset, "method": method, "seeds": seeds}
+    common: Observation = {"table": table, "dataset": record.config.dataset, "method": method}
+    common |= {"seeds": seeds, "record": record.name}
     return [
         {**common, "metric": metric, "split": split, "value": float(value)}
         for split, metrics in splits.items()
@@ -63,6 +64,11 @@ def summarise(observations: Sequence[Observation], profile: str) -> pd.DataFrame
     groups = values.groupby(KEYS, sort=False)
     summary = groups.agg(seeds=("seeds", "sum"), mean=("value", "mean"), std=("value", "std"))
     return summary.reset_index().assign(profile=profile)[COLUMNS]
+
+# %% ../nbs/library/60_tables.ipynb #cf0e5856
+def sources(observations: Sequence[Observation]) -> pd.DataFrame:
+    "The rows of `sources.csv`: the records behind each table's line."
+    return pd.DataFrame(observations, columns=[*KEYS[:3], "record"]).drop_duplicates()
 
 # %% ../nbs/library/60_tables.ipynb #020915cd
 def with_paper(summary: pd.DataFrame) -> pd.DataFrame:
@@ -104,3 +110,9 @@ def side_by_side(summary: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
         line[row["metric"]] = cell(row["mean"], row["std"])
     index = pd.MultiIndex.from_tuples(list(lines), names=["dataset", "method", "source"])
     return pd.DataFrame(list(lines.values()), index, ["seeds", *metrics]).fillna("")
+
+# %% ../nbs/library/60_tables.ipynb #5f2d2693
+def markdown_table(widths: Mapping[str, int], lines: Iterable[Sequence[object]]) -> str:
+    "A table with these headings. The site gives the columns these relative widths."
+    rows = [list(widths), ["-" * width for width in widths.values()], *lines]
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)

@@ -95,7 +95,7 @@ def test_one_failing_run_stops_no_other_and_is_named(capsys, monkeypatch, tmp_pa
         return {"table_10": profile.runs(["digits"], ["rst_uniform", "vae"], 1, steps=5)}
 
     monkeypatch.setattr(stress_test, "runs", runs)
-    monkeypatch.setattr(reproduce, "execute_section", lambda *_, **__: None)
+    monkeypatch.setattr(reproduce, "execute_notebook", lambda *_, **__: None)
     assert run(["reproduce", "stress_test", "--jobs", "1"]) == 1
     assert "digits-rst_uniform-seed0" in capsys.readouterr().err
     assert len(list(tmp_path.glob("out/quick/records/digits-vae-*.json"))) == 1

@@ -1,21 +1,18 @@
-"""The repository itself: generated code, layers, the wheel and the published results."""
+"""The repository itself: generated code, layers, the wheel and the README."""
 
 import ast
+import re
 import shutil
 import subprocess
 import zipfile
 from importlib import import_module
 from pathlib import Path
 
-import pandas as pd
-import pytest
+import torch
 from conftest import BIN
+from sklearn.datasets import load_digits
 
-from rst_nb.config import PROFILES
-from rst_nb.records import read_record
-from rst_nb.report import open_section
-from rst_nb.reproduce import SECTIONS, configs_of
-from rst_nb.tables import with_paper
+from rst_nb.reproduce import SECTIONS
 
 ROOT = Path(__file__).parent.parent
 
@@ -61,26 +58,24 @@ def test_the_wheel_holds_all_that_reproduce_needs(tmp_path):
         assert [name for name in files if statement in files[name]] == []
 
 
-def test_every_published_record_belongs_to_the_paper_profile():
-    published = [read_record(path).config for path in ROOT.glob("results/records/*.json")]
-    assert published and set(published) <= set(configs_of(SECTIONS, PROFILES["paper"]))
+def test_the_readmes_python_runs(capsys):
+    x = torch.from_numpy(load_digits().data).float()
+    mu = (x - x.mean(0)) @ torch.linalg.svd(x - x.mean(0), full_matrices=False).Vh[:8].T
+    z = mu[:64].clone().requires_grad_()
+    names = {"x": x, "mu": mu, "logvar": 0 * mu, "x_train": x, "x_batch": x[:64], "z": z}
+    names["elbo_loss"] = 0
+    for snippet in re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text()):
+        exec(snippet, names)
+    names["loss"].backward()
+    assert capsys.readouterr().out == "certified\n" and z.grad.any()
 
 
-@pytest.mark.parametrize("name", SECTIONS[1:])
-def test_the_published_table_follows_from_the_published_records(name, tmp_path):
-    module = import_module(f"rst_nb.paper.{name}")
-    section = open_section(name, module.runs, out=tmp_path)
-    section.publish(module.observations(section))
-    rows = (tmp_path / "tables.csv").read_text().splitlines()
-    assert section.profile.name == "paper" and len(rows) > 1
-    assert set(rows) <= set((ROOT / "results/tables.csv").read_text().splitlines()), (
-        "run: make figures"
-    )
+def test_the_readmes_links_lead_to_files():
+    links = re.findall(r"\]\((?!https:)(.+?)\)", (ROOT / "README.md").read_text())
+    assert len(links) > 20 and [link for link in links if not (ROOT / link).exists()] == []
 
 
-@pytest.mark.parametrize("method", ["vae", "rst"])
-def test_the_readme_quotes_the_published_margins(method):
-    rows = with_paper(pd.read_csv(ROOT / "results/tables.csv"))
-    rows = rows.query("table == 'table_8' and dataset == 'cifar10' and metric == 'margin'")
-    cells = [f"{mean:.3f}" for mean in rows.loc[rows["method"] == method, "mean"]]
-    assert f"| `{method}` | {' | '.join(cells)} |" in (ROOT / "README.md").read_text()
+def test_each_function_that_the_map_of_modes_names_exists():
+    text = (ROOT / "nbs/results/modes.md").read_text()
+    names = re.findall(r"`(rst_nb\.\w+)\.(\w+)`", text)
+    assert len(names) > 10 and all(hasattr(import_module(module), name) for module, name in names)

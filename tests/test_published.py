@@ -1,0 +1,86 @@
+"""The published tables, pages and README against the published records."""
+
+import json
+import re
+from collections import Counter
+from importlib import import_module
+from pathlib import Path
+from statistics import mean
+
+import nbformat
+import pandas as pd
+import pytest
+
+from rst_nb.claims import tally
+from rst_nb.config import PROFILES
+from rst_nb.records import read_record
+from rst_nb.report import open_section
+from rst_nb.reproduce import SECTIONS, configs_of
+from rst_nb.rule import compare
+from rst_nb.tables import paper_results
+
+ROOT = Path(__file__).parent.parent
+RESULTS = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
+
+
+@pytest.fixture(scope="module")
+def compared():
+    return compare(pd.read_csv(ROOT / "results/tables.csv"))
+
+
+def test_every_record_belongs_to_the_paper_profile():
+    published = [read_record(path).config for path in ROOT.glob("results/records/*.json")]
+    assert published and set(published) <= set(configs_of(SECTIONS, PROFILES["paper"]))
+
+
+def test_the_tables_and_the_sections_pages_follow_from_the_records(tmp_path):
+    for name in SECTIONS[1:]:
+        module = import_module(f"rst_nb.paper.{name}")
+        section = open_section(name, module.runs, out=tmp_path)
+        section.publish(module.observations(section))
+        assert repr(section) in (ROOT / f"nbs/paper/{name}.ipynb").read_text(), "run: make figures"
+    for file in ("tables.csv", "sources.csv"):
+        fresh, published = (pd.read_csv(folder / file) for folder in (tmp_path, ROOT / "results"))
+        pd.testing.assert_frame_equal(fresh, published, obj="run: make figures")
+
+
+def test_every_figure_of_the_paper_has_a_row(compared):
+    assert len(compared) == len(paper_results()) and compared["mean"].notna().all()
+
+
+def margins(dataset, method):
+    """The paper's margin, and those of our records, which are read without the package."""
+    records = [
+        json.loads(path.read_text())
+        for path in ROOT.glob(f"results/records/{dataset}-{method}-seed*.json")
+    ]
+    usual = {"steps": 6000, "kl_weight": 1, "measurements": ["reconstructions", "samples"]}
+    records = [r for r in records if usual.items() <= r["config"].items()]
+    records = [r for r in records if r["config"]["teacher"]["components"] == 50]
+    theirs = paper_results().query(
+        "dataset == @dataset and method == @method and metric == 'margin'"
+    )
+    ours = [mean(r[split]["margin"] for r in records) for split in ("train", "test")]
+    return len(records), [theirs["mean"].iloc[0], *ours]
+
+
+def test_every_number_in_the_readmes_results_is_the_records(compared):
+    expected = []
+    for dataset in ("cifar10", "cifar100", "fashion_mnist", "svhn", "tiny_imagenet200"):
+        seeds, means = zip(
+            *(margins(dataset, m) for m in ("vae", "rst_alpha_logit_prefit")), strict=True
+        )
+        expected += [str(min(seeds)), *(f"{value:.2f}" for row in means for value in row)]
+    count = sum(tally(compared).values(), Counter())
+    expected += map(
+        str, [count.total(), *(count[k] for k in ("reproduced", "partly", "not reproduced"))]
+    )
+    assert re.findall(r"(?<![\w-])-?\d+(?:\.\d+)?", RESULTS) == expected, "run: make figures"
+
+
+def test_the_verdict_page_shows_todays_verdicts(compared):
+    cells = nbformat.read(ROOT / "nbs/results/verdicts.ipynb", 4).cells
+    shown = "".join(o.data.get("text/markdown", "") for c in cells for o in c.get("outputs", ()))
+    found = Counter(re.findall(r"\*\*(reproduced|partly|not reproduced)\*\*", shown))
+    assert found == sum(tally(compared).values(), Counter()), "run: make figures"
+    assert f"{compared['complete'].sum()} of the paper's {len(compared)} figures" in shown

@@ -1,0 +1,125 @@
+"""The built site, in a real browser. `make test-site` builds it and runs these."""
+
+import shutil
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+from urllib.parse import unquote, urldefrag
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+pytestmark = pytest.mark.site
+ROOT = Path(__file__).parent.parent
+SOURCES = [path for path in ROOT.glob("nbs/**/*") if path.suffix in (".ipynb", ".md")]
+PAGES = sorted(
+    path.relative_to(ROOT / "nbs").with_suffix(".html").as_posix()
+    for path in SOURCES
+    if not {".ipynb_checkpoints", "out"} & set(path.relative_to(ROOT).parts)
+)
+# Mathematics that Quarto did not take for mathematics stays in the prose, with its dollar signs.
+INSPECT = r"""() => {
+    const all = (selector) => [...document.querySelectorAll(selector)];
+    const prose = document.querySelector("main").cloneNode(true);
+    prose.querySelectorAll("pre, code, script, style, .math").forEach((node) => node.remove());
+    const formulas = all(".math").filter((m) => !m.querySelector(".katex"));
+    const refused = all('.katex-error, .katex [style*="rgb(204, 0, 0)"]');
+    return {
+        links: all("a[href]").map((a) => a.href),
+        ids: all("[id]").map((node) => node.id),
+        images: all("img").filter((image) => !image.naturalWidth).map((image) => image.src),
+        formulas: [...formulas, ...refused].map((node) => node.textContent)
+            .concat(prose.textContent.match(/\$[^$\n]+\$|\\[a-zA-Z]{2,}/g) ?? []),
+    };
+}"""
+
+
+class Quiet(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def served(folder):
+    """The address of `folder`, one level down as on a project's pages."""
+    handler = partial(Quiet, directory=folder.parent)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/{folder.name}/"
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    paths = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    if not (path := next(paths, None)):
+        pytest.fail("These tests need Chromium or Chrome on the PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+def faults(browser, folder, names):
+    """All that is wrong with these pages, as (page, kind, what)."""
+    found, seen = set(), {}
+    with served(folder) as base, browser.new_page() as page:
+
+        def route(request):
+            url = request.request.url
+            if not url.startswith(base):
+                found.add((name, "request", url))
+                return request.abort()
+            if not (folder / unquote(url.removeprefix(base))).exists():
+                found.add((name, "file", url.removeprefix(base)))
+            return request.continue_()
+
+        page.route("**/*", route)
+        page.on("pageerror", lambda error: found.add((name, "script", error.message)))
+        for name in names:
+            page.goto(base + name)
+            seen[name] = page.evaluate(INSPECT)
+    for name, content in seen.items():
+        found |= {(name, "image", url.removeprefix(base)) for url in content["images"]}
+        found |= {(name, "formula", text) for text in content["formulas"]}
+        for link in content["links"]:
+            target, anchor = map(unquote, urldefrag(link.removeprefix(base)))
+            there = (folder / target).exists() and not target.endswith((".ipynb", ".md"))
+            anchored = not anchor or anchor in seen.get(target or "index.html", {}).get("ids", ())
+            if not (link.startswith("https://") or (there and anchored)):
+                found.add((name, "link", link.removeprefix(base)))
+    return found
+
+
+def test_no_page_has_a_fault(browser):
+    assert len(PAGES) > 60
+    assert faults(browser, ROOT / "_site", PAGES) == set()
+
+
+def test_each_kind_of_fault_is_found(browser, tmp_path):
+    (tmp_path / "bad.html").write_text(
+        '<main><a href="gone.html">a</a><a href="#nowhere">b</a><img src="gone.png">'
+        '<span class="math">x^2</span> $y$ <script src="/elsewhere.js"></script>'
+        '<script>throw Error("broken")</script></main>'
+    )
+    found = {
+        (kind, what.rpartition("/")[2]) for _, kind, what in faults(browser, tmp_path, ["bad.html"])
+    }
+    assert found == {
+        *(("link", "gone.html"), ("link", "bad.html#nowhere")),
+        *(("file", "gone.png"), ("image", "gone.png"), ("formula", "x^2"), ("formula", "$y$")),
+        *(("request", "elsewhere.js"), ("script", "broken")),
+    }
+
+
+def test_every_page_is_in_the_sidebar_and_search_finds_one(browser):
+    with served(ROOT / "_site") as base, browser.new_page() as page:
+        page.route(lambda url: not url.startswith(base), lambda request: request.abort())
+        page.goto(base + "paper/theory_checks.html")
+        assert page.locator(".katex").count() > 50
+        listed = page.eval_on_selector_all("#quarto-sidebar a[href]", "a => a.map(a => a.href)")
+        assert set(PAGES) <= {link.removeprefix(base) for link in listed}
+        page.locator("#quarto-search input").fill("Helmert")
+        expect(page.locator(".aa-Panel")).to_contain_text("Theory checks", timeout=60_000)

@@ -1,0 +1,80 @@
+"""Rebuild the tables, figures, notebook outputs and README results from `results/records`."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+
+from rst_nb.claims import DATASETS, tally
+from rst_nb.reproduce import execute_notebook
+from rst_nb.rule import Verdict, compare
+from rst_nb.tables import markdown_table
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "nbs/paper/architecture.ipynb", *sorted(ROOT.glob("nbs/results/*.ipynb"))]
+
+
+def keep_outputs(executed: Path) -> None:
+    """Copy an executed notebook's outputs into its source in `nbs/`."""
+    (path,) = [*ROOT.glob(f"nbs/paper/{executed.name}"), *ROOT.glob(f"nbs/results/{executed.name}")]
+    source, done = nbformat.read(path, 4), {c.id: c for c in nbformat.read(executed, 4).cells}
+    for cell in source.cells:
+        if cell.cell_type == "code":
+            cell.outputs = done[cell.id].outputs
+    nbformat.write(source, path)
+
+
+def readme_results(tables: pd.DataFrame) -> str:
+    """The main margins, and the count of each verdict."""
+    compared, lines = compare(tables), []
+    margins = compared.query("table in ['table_8', 'table_9'] and metric == 'margin'")
+    for dataset, name in DATASETS.items():
+        rows = margins[margins["dataset"] == dataset].drop_duplicates("method").set_index("method")
+        rows = rows.loc[["vae", "rst_alpha_logit_prefit"]]
+        means = rows[["paper_mean", "train_mean", "test_mean"]].to_numpy().ravel()
+        lines.append([name, rows["seeds"].astype(int).min(), *(f"{mean:.2f}" for mean in means)])
+    columns = [f"{m}: {source}" for m in ("VAE", "RST") for source in ("paper", "train", "test")]
+    count = sum(tally(compared).values(), Counter[Verdict]())
+    return (
+        f"{markdown_table(dict.fromkeys(['Data set', 'Seeds', *columns], 3), lines)}\n\n"
+        f"Of {count.total()} claims, {count['reproduced']} are reproduced, {count['partly']} partly"
+        f" and {count['not reproduced']} not."
+    )
+
+
+def rebuild(out: Path) -> None:
+    """Execute the sections, and then the pages that read across them."""
+    shutil.copytree(ROOT / "results/records", out / "records")
+    command = ["reproduce", "--profile", "paper", "--no-train", "--out", str(out)]
+    subprocess.run(
+        [Path(sys.executable).with_name("rst"), *command], check=True, stdout=subprocess.PIPE
+    )
+    for page in PAGES:
+        if failure := execute_notebook(page, {"out": str(out)}):
+            sys.exit(failure)
+
+
+def main() -> None:
+    """Replace the published files, once everything has run."""
+    shutil.rmtree(out := ROOT / "out/published", ignore_errors=True)
+    rebuild(out)
+    shutil.rmtree(ROOT / "figures", ignore_errors=True)
+    shutil.copytree(out / "figures", ROOT / "figures")
+    for name in ("tables.csv", "sources.csv"):
+        shutil.copy(out / name, ROOT / "results")
+    for executed in out.glob("notebooks/*.ipynb"):
+        keep_outputs(executed)
+    results, readme = readme_results(pd.read_csv(out / "tables.csv")), ROOT / "README.md"
+    text = re.sub(
+        r"(?s)(from here -->).*(<!-- to here)", rf"\1\n\n{results}\n\n\2", readme.read_text("utf-8")
+    )
+    readme.write_text(text, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Build `_site` from the notebooks' stored outputs. Nothing is executed.
+
+`nbdev_docs` would hide the exported cells, which are what a reader here comes for. So Quarto gets a
+copy of `nbs/` that lacks only the directives and the parameters.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+from nbformat.v4 import new_raw_cell
+
+ROOT = Path(__file__).parent.parent
+WORK, SITE = ROOT / "_proc", ROOT / "_site"
+KATEX = "katex@0.16.22"
+PROGRAMS = {
+    "quarto": "Install it from https://quarto.org/docs/get-started/, or with\n"
+    "`conda install -c conda-forge quarto` and then activate that environment.",
+    "npm": "It fetches KaTeX, and comes with Node.js: https://nodejs.org/en/download",
+}
+DIRECTIVE = re.compile(r"^#\| (default_exp .*|export|optional)$\n?", re.MULTILINE)
+HEADING = re.compile(r"# (?P<title>.+)\n*(> (?P<description>.+))?")
+
+
+def front_matter(text: str) -> tuple[str, str]:
+    """A page's heading and the quoted line under it as YAML, and the rest of its text."""
+    if not (found := HEADING.match(text)):
+        raise ValueError(f"A page must start with a heading, not with: {text[:60]}")
+    fields = [f"{key}: {json.dumps(value)}" for key, value in found.groupdict().items() if value]
+    return "\n".join(["---", *fields, "---", ""]), text[found.end() :]
+
+
+def prepare_notebook(path: Path) -> None:
+    """Rewrite a notebook's copy for Quarto."""
+    notebook = nbformat.read(path, 4)
+    header, notebook.cells[0].source = front_matter(notebook.cells[0].source)
+    for cell in notebook.cells:
+        cell.source = DIRECTIVE.sub("", cell.source)
+    cells = [
+        c for c in notebook.cells if c.source and "parameters" not in c.metadata.get("tags", ())
+    ]
+    notebook.cells = [new_raw_cell(header), *cells]
+    # The records lie beside `nbs/` in the repository, and inside the site.
+    text = nbformat.writes(notebook).replace("](../../results/", "](../data/")
+    path.write_text(text, encoding="utf-8")
+
+
+def prepare(folder: Path) -> None:
+    """Fill `folder` with a Quarto project."""
+    shutil.copytree(ROOT / "nbs", folder, ignore=shutil.ignore_patterns(".*", "out"))
+    shutil.copy(ROOT / "_quarto.yml", folder)
+    shutil.copytree(ROOT / "results", folder / "data", ignore=shutil.ignore_patterns("*.png"))
+    katex = WORK / "node_modules/katex"
+    shutil.copytree(katex / "dist/fonts", folder / "katex/fonts")
+    for file in ("dist/katex.min.js", "dist/katex.min.css", "LICENSE"):
+        shutil.copy(katex / file, folder / "katex")
+    for path in folder.rglob("*.ipynb"):
+        prepare_notebook(path)
+    for path in folder.rglob("*.md"):
+        path.write_text("".join(front_matter(path.read_text(encoding="utf-8"))), encoding="utf-8")
+
+
+def main() -> None:
+    """Build the site, or say what is missing."""
+    for program, advice in PROGRAMS.items():
+        if not shutil.which(program):
+            sys.exit(f"The site needs `{program}`, which is not on the PATH. {advice}")
+    subprocess.run(["npm", "install", "--silent", "--prefix", WORK, KATEX], check=True)
+    shutil.rmtree(folder := WORK / "pages", ignore_errors=True)
+    prepare(folder)
+    subprocess.run(["quarto", "render", folder], check=True)
+    shutil.rmtree(SITE, ignore_errors=True)
+    shutil.move(folder / "_site", SITE)
+    print("Built _site. To read it: python3 -m http.server --bind 127.0.0.1 --directory _site")
+
+
+if __name__ == "__main__":
+    main()
