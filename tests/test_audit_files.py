@@ -90,12 +90,38 @@ def test_rows_are_matched_by_name(tmp_path):
 
 
 FRAME, LABELS = named(pd.DataFrame(MU)), pd.Series(NAMES, name="kind")
+SHUFFLED, TWICE = LABELS.sample(frac=1, random_state=0), [CELLS[1], *CELLS[1:]]
+BY_CELL = LABELS.set_axis(TWICE)[::-1]
+INCOME = pd.Series(RANDOM.uniform(1e4, 1e6, 120).round(2), name="income")
+
+
+def test_groups_headed_id_are_the_groups(tmp_path):
+    groups = pd.DataFrame({"ID": NAMES, "barcode": CELLS}).to_csv(index=False)
+    assert read(tmp_path, mu=FRAME.to_csv(), groups=groups)["groups"].tolist() == NAMES.tolist()
+
+
+def test_names_count_for_more_than_a_column_of_row_numbers(tmp_path):
+    mu = FRAME.set_axis(CELLS).assign(n=range(120)).to_csv()
+    found = read(tmp_path, mu=mu, labels=LABELS.set_axis(CELLS)[::-1].to_csv())
+    assert found["labels"].tolist() == NAMES.tolist()
+
+
+@pytest.mark.parametrize("top", ["Run 7, 2024\na,b,c\n", "Epoch,50,\n0,1,2\n", "# a b c\n"])
+def test_a_title_with_a_number_and_numpys_header(tmp_path, top):
+    body = FRAME.to_csv(sep=" " if "#" in top else ",", header=False, index=False)
+    assert read(tmp_path, mu=top + body)["mu"].tolist() == MU.tolist()
+
+
+def test_a_file_replaces_a_pickled_key_unopened(tmp_path):
+    np.savez("codes.npz", mu=MU, labels=NAMES.astype(object))
+    LABELS.to_csv("labels.csv")
+    assert run("codes.npz --labels labels.csv").stdout.startswith("mean_only")
 
 
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        ({"labels": LABELS.sample(frac=1, random_state=0).to_csv()}, "another order"),
+        ({"labels": SHUFFLED.to_csv()}, "another order"),
         ({"labels": LABELS[1:].to_csv(index=False)}, "119 rows .its data start on line 2"),
         ({"labels": LABELS.to_frame().assign(b=NUMBERS).to_csv()}, "columns 2 and 3"),
         ({"labels": LABELS.mask(LABELS.index == 50).to_csv()}, "line 52 has no value"),
@@ -108,6 +134,16 @@ FRAME, LABELS = named(pd.DataFrame(MU)), pd.Series(NAMES, name="kind")
         ({"mu": FRAME.assign(kind=NUMBERS).to_csv()}, "column 5 holds whole numbers"),
         ({"mu": FRAME.set_axis([*range(40)] * 3).to_csv(header=False)}, "whole numbers"),
         ({"mu": FRAME.assign(kind=NAMES).to_csv()}, "'B cell', not a finite number"),
+        ({"mu": FRAME.to_csv() + "Total,1.5,2.5,3.5\n"}, "line 122 looks like a total"),
+        ({"mu": pd.concat([FRAME, FRAME.sum().to_frame().T]).to_csv(index=False)}, "a total"),
+        ({"mu": FRAME.to_csv(index=False), "labels": SHUFFLED.to_csv()}, "another order"),
+        ({"mu": FRAME.set_axis(TWICE).to_csv(), "labels": BY_CELL.to_csv()}, "some repeat"),
+        ({"labels": LABELS.mask(LABELS.index == 50, "t cell").to_csv()}, "line 52 .* letter case"),
+        ({"labels": INCOME.astype(object).mask(INCOME.index == 9, "?").to_csv()}, "line 11 has"),
+        ({"labels": INCOME.to_csv(sep=";", decimal=",", index=False)}, "one number or two"),
+        ({"x": "a;b\n" + "987;1\n1.001;2\n" * 60}, "'1.001' may be for thousands"),
+        ({"x": "a\tb\n" + "1,001\t2\n" * 120}, "'1,001' may be for thousands"),
+        ({"groups": pd.DataFrame({"id": NAMES, "f": [1, 2] * 60}).to_csv()}, "columns 2 and 3"),
         ({"mu": "a,b\n"}, "no line of numbers"),
         ({"mu": "\n"}, "empty"),
     ],
