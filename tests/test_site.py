@@ -19,6 +19,7 @@ PAGES = sorted(
     for path in SOURCES
     if not {".ipynb_checkpoints", "out"} & set(path.relative_to(ROOT).parts)
 )
+OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 # Mathematics that Quarto did not take for mathematics stays in the prose, with its dollar signs.
 INSPECT = r"""() => {
     const all = (selector) => [...document.querySelectorAll(selector)];
@@ -59,24 +60,15 @@ def browser():
     if not (path := next(paths, None)):
         pytest.fail("These tests need Chromium or Chrome on the PATH.")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=[OFFLINE])
 
 
 def faults(browser, folder, names):
     """All that is wrong with these pages, as (page, kind, what)."""
     found, seen = set(), {}
     with served(folder) as base, browser.new_page() as page:
-
-        def route(request):
-            url = request.request.url
-            if not url.startswith(base):
-                found.add((name, "request", url))
-                return request.abort()
-            if not (folder / unquote(url.removeprefix(base))).exists():
-                found.add((name, "file", url.removeprefix(base)))
-            return request.continue_()
-
-        page.route("**/*", route)
+        page.on("request", lambda r: r.url.startswith(base) or found.add((name, "request", r.url)))
+        page.on("response", lambda r: r.status < 400 or found.add((name, "file", r.url)))
         page.on("pageerror", lambda error: found.add((name, "script", error.message)))
         for name in names:
             page.goto(base + name)
@@ -95,7 +87,8 @@ def faults(browser, folder, names):
 
 def test_no_page_has_a_fault(browser):
     assert len(PAGES) > 60
-    assert faults(browser, ROOT / "_site", PAGES) == set()
+    found = faults(browser, ROOT / "_site", PAGES)
+    assert not found, "\n".join(map(str, sorted(found)))
 
 
 def test_each_kind_of_fault_is_found(browser, tmp_path):
@@ -110,16 +103,15 @@ def test_each_kind_of_fault_is_found(browser, tmp_path):
     assert found == {
         *(("link", "gone.html"), ("link", "bad.html#nowhere")),
         *(("file", "gone.png"), ("image", "gone.png"), ("formula", "x^2"), ("formula", "$y$")),
-        *(("request", "elsewhere.js"), ("script", "broken")),
+        *(("request", "elsewhere.js"), ("file", "elsewhere.js"), ("script", "broken")),
     }
 
 
 def test_every_page_is_in_the_sidebar_and_search_finds_one(browser):
     with served(ROOT / "_site") as base, browser.new_page() as page:
-        page.route(lambda url: not url.startswith(base), lambda request: request.abort())
         page.goto(base + "paper/theory_checks.html")
         assert page.locator(".katex").count() > 50
         listed = page.eval_on_selector_all("#quarto-sidebar a[href]", "a => a.map(a => a.href)")
-        assert set(PAGES) <= {link.removeprefix(base) for link in listed}
+        assert set(PAGES) <= {link.removeprefix(base) or "index.html" for link in listed}
         page.locator("#quarto-search input").fill("Helmert")
         expect(page.locator(".aa-Panel")).to_contain_text("Theory checks", timeout=60_000)

@@ -23,6 +23,7 @@ PROGRAMS = {
     "npm": "It fetches KaTeX, and comes with Node.js: https://nodejs.org/en/download",
 }
 DIRECTIVE = re.compile(r"^#\| (default_exp .*|export|optional)$\n?", re.MULTILINE)
+IMPORTS = re.compile(r"((from |import |    \w+,|\)).*\n*)+")
 HEADING = re.compile(r"# (?P<title>.+)\n*(> (?P<description>.+))?")
 
 
@@ -40,6 +41,12 @@ def prepare_notebook(path: Path) -> None:
     header, notebook.cells[0].source = front_matter(notebook.cells[0].source)
     for cell in notebook.cells:
         cell.source = DIRECTIVE.sub("", cell.source)
+        if cell.cell_type == "code" and IMPORTS.fullmatch(cell.source):
+            cell.source = f"#| code-fold: true\n#| code-summary: Imports\n{cell.source}"
+        for output in cell.get("outputs", ()):
+            # Any HTML output makes Quarto load jQuery from another host. Raw Markdown does not.
+            if html := output.get("data", {}).get("text/html"):
+                output.data = {"text/markdown": f"```{{=html}}\n{html}\n```"}
     cells = [
         c for c in notebook.cells if c.source and "parameters" not in c.metadata.get("tags", ())
     ]
@@ -49,10 +56,19 @@ def prepare_notebook(path: Path) -> None:
     path.write_text(text, encoding="utf-8")
 
 
+def settings() -> str:
+    """`_quarto.yml` with its patterns spelled out, which Quarto would nest under a folder."""
+
+    def pages(pattern: re.Match[str]) -> str:
+        return json.dumps(sorted(f"library/{p.name}" for p in (ROOT / "nbs").glob(pattern[0])))
+
+    return re.sub(r"library/\d\*", pages, (ROOT / "_quarto.yml").read_text(encoding="utf-8"))
+
+
 def prepare(folder: Path) -> None:
     """Fill `folder` with a Quarto project."""
     shutil.copytree(ROOT / "nbs", folder, ignore=shutil.ignore_patterns(".*", "out"))
-    shutil.copy(ROOT / "_quarto.yml", folder)
+    (folder / "_quarto.yml").write_text(settings(), encoding="utf-8")
     shutil.copytree(ROOT / "results", folder / "data", ignore=shutil.ignore_patterns("*.png"))
     katex = WORK / "node_modules/katex"
     shutil.copytree(katex / "dist/fonts", folder / "katex/fonts")
