@@ -301,12 +301,12 @@ def labels_of(cells: "pd.Series[Any]", decimal: str) -> Rows:
     advice = "so correct it or, if it is meant, save the column as .npy"
     if words.mean() < 0.1:
         line = words.idxmax()
-        raise BadInput(f"line {line} has {cells[line][:40]!r} among numbers, {advice}")
+        raise BadInput(f"line {line} has {cells[words].iloc[0][:40]!r} among numbers, {advice}")
     spellings = cells.drop_duplicates()
     if (again := spellings.str.casefold().duplicated()).any():
         line = again.idxmax()
         raise BadInput(
-            f"line {line} has {cells[line][:40]!r}, which an earlier line has in another "
+            f"line {line} has {spellings[again].iloc[0][:40]!r}, which an earlier line has in another "
             f"letter case, {advice}"
         )
     return cells.to_numpy(dtype=object)

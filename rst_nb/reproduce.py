@@ -6,13 +6,15 @@
 __all__ = ['SECTIONS', 'notebook', 'configs_of', 'OwnKernel', 'execute_notebook', 'execute_sections']
 
 # %% ../nbs/library/63_reproduce.ipynb #14308afc
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
+from uuid import uuid4
 
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
@@ -59,6 +61,8 @@ class OwnKernel(AsyncKernelManager):
     "Looks in no kernel folder, and so falls back on this interpreter's ipykernel."
 
     def __init__(self, **options: Any) -> None:
+        if os.name == "posix":
+            options |= {"transport": "ipc", "ip": str(Path(gettempdir(), f"rst-{uuid4().hex}"))}
         super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
 # %% ../nbs/library/63_reproduce.ipynb #e478ad38

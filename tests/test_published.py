@@ -84,3 +84,13 @@ def test_the_verdict_page_shows_todays_verdicts(compared):
     found = Counter(re.findall(r"\*\*(reproduced|partly|not reproduced)\*\*", shown))
     assert found == sum(tally(compared).values(), Counter()), "run: make figures"
     assert f"{compared['complete'].sum()} of the paper's {len(compared)} figures" in shown
+
+
+def test_no_stored_output_is_an_error_or_names_a_local_path():
+    notebooks = [path for path in ROOT.glob("nbs/**/*.ipynb") if "checkpoint" not in path.name]
+    assert len(notebooks) > 60
+    for path in notebooks:
+        for output in (o for c in nbformat.read(path, 4).cells for o in c.get("outputs", ())):
+            text = output.get("text") or output.get("data", {}).get("text/plain", "")
+            assert output.output_type != "error", path
+            assert not re.search(r"/(tmp|home|root|Users)/|site-packages", text), path
