@@ -306,8 +306,8 @@ def labels_of(cells: "pd.Series[Any]", decimal: str) -> Rows:
     if (again := spellings.str.casefold().duplicated()).any():
         line = again.idxmax()
         raise BadInput(
-            f"line {line} has {spellings[again].iloc[0][:40]!r}, which an earlier line has in another "
-            f"letter case, {advice}"
+            f"line {line} has {spellings[again].iloc[0][:40]!r}, which an earlier line has "
+            f"in another letter case, {advice}"
         )
     return cells.to_numpy(dtype=object)
 

@@ -18,6 +18,8 @@ import pandas as pd
 from filelock import FileLock
 from IPython.display import Image, Markdown, display
 from matplotlib.figure import Figure
+from PIL.Image import Quantize
+from PIL.Image import open as open_image
 
 import rst_nb
 from .batch import Outcome, in_order, run_batch
@@ -68,6 +70,9 @@ def write_rows(out: Path, file: str, section: str, rows: pd.DataFrame) -> None:
 def show_figure(figure: Figure, name: str, out: str | Path | None) -> None:
     "Display a figure, and save it as `figures/<name>.png` if there is an output folder."
     figure.savefig(png := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+    if not any(axes.images for axes in figure.axes):  # 256 colours are enough for a plot.
+        few = open_image(png).convert("RGB").quantize(method=Quantize.MAXCOVERAGE)
+        few.save(png := io.BytesIO(), "PNG", optimize=True)
     if out:
         write_atomically(Path(out, "figures", f"{name}.png"), png.getvalue())
     display(Image(png.getvalue()))

@@ -60,7 +60,9 @@ class Empirical:
 
     def figures(self, compared: pd.DataFrame, column: str) -> pd.DataFrame:
         "What the statement is about, from the means in this column."
-        return self.derive(self.rows(compared).pivot_table(column, ["dataset", "method"], "metric"))
+        return self.derive(
+            self.rows(compared).pivot(index=IDS[1:3], columns="metric", values=column)
+        )
 
     def holds_for(self, compared: pd.DataFrame, column: str) -> bool:
         "Whether the statement is true of the means in this column."

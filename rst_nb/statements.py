@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SCALES', 'UNIVERSAL', 'example_teacher', 'divergence', 'same', 'cost', 'Case', 'make_case', 'grid', 'simplex',
-           'constant_baseline', 'certificate', 'escape_force', 'as_mixture', 'inverse', 'latent_energy', 'fibre',
-           'energy_comparison', 'scaled_path', 'three_points', 'tube', 'distance_bound', 'halves', 'merging',
-           'only_coarse_passes', 'coarse_first_on_the_path', 'coarse_first_off_the_path']
+           'constant_baseline', 'certificate', 'escape_force', 'dominance', 'joint_statistic', 'as_mixture', 'inverse',
+           'latent_energy', 'fibre', 'energy_comparison', 'scaled_path', 'three_points', 'tube', 'distance_bound',
+           'halves', 'merging', 'only_coarse_passes', 'coarse_first_on_the_path', 'coarse_first_off_the_path']
 
 # %% ../nbs/library/64_statements.ipynb #b6a02dd0
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from itertools import pairwise
 import torch
 from scipy.special import rel_entr
 from torch import Tensor
-from torch.distributions import Independent, Normal
+from torch.distributions import Independent, Normal, kl_divergence
 
 from .certificate import certify, information
 from .path import code_cost, path_residual
-from .views import merge, smooth
+from .views import chain_rule, merge, smooth
 from .witness import Witness
 
 # %% ../nbs/library/64_statements.ipynb #4b94121c
@@ -117,6 +117,22 @@ def escape_force(case: Case) -> bool:
     return all(holds)
 
 
+def dominance(case: Case) -> bool:
+    "Appendix L: once the weighted force is longer than an opposing one, their sum follows it."
+    force = case.witness.force(case.teacher)
+    others = (-force, case.code * force.norm() / case.code.norm())
+    return all(((1.01 * force + other) * force).sum() > 0 for other in others)
+
+# %% ../nbs/library/64_statements.ipynb #612421b0
+def joint_statistic(case: Case) -> bool:
+    "Appendix F: near the prior, the KL is the cost of the mean beside the log-variance over √2."
+    mean, log_variance = (1e-3 * case.witness.gain * c for c in (case.code, case.code.flip(0)))
+    kl = kl_divergence(Normal(mean, (log_variance / 2).exp()), Normal(0, 1)).sum(1).mean()
+    joint = torch.cat([mean, log_variance / 2**0.5], 1)
+    wider = Case(case.teacher, Witness(case.teacher.mean(0), joint.shape[1]), 1e3 * joint)
+    return abs(float(kl) / cost(joint) - 1) < 0.01 and certificate(wider)
+
+
 def as_mixture(case: Case) -> bool:
     "Appendix S: the witness gives the responsibilities of a spherical mixture."
     components = Independent(Normal(0.4 * case.witness.matrix, 0.4**0.5), 1)
@@ -166,15 +182,19 @@ def scaled_path(case: Case) -> bool:
         blend = case.teacher**alpha * case.teacher.mean(0) ** (1 - alpha)
         holds.append(same(case.predict(alpha * case.analytic), blend / blend.sum(1, keepdim=True)))
         holds.append(case.loss(alpha * case.analytic) <= (1 - alpha) * case.baseline + 1e-9)
-    return all(holds)
+    ranks = {int(torch.linalg.matrix_rank(a * case.analytic, rtol=1e-9)) for a in SCALES[1:]}
+    return all(holds) and len(ranks) == 1
 
 
 def three_points(case: Case) -> bool:
-    "Appendix D.1: minus the margin is a cost of departure less a gain of alignment."
+    "Appendix D.1: the loss is a Bregman divergence, and a cost of departure less a gain."
     mean = case.teacher.mean(0)
     gained = float(((case.teacher - mean) * case.witness.logits(case.code)).sum(1).mean())
     departure = divergence(mean, case.predict(case.code))
-    return same(case.loss(case.code) - case.baseline, departure - gained)
+    ours, exact = (case.witness.logits(u) + mean.log() for u in (case.code, case.analytic))
+    bregman = ours.logsumexp(1) - exact.logsumexp(1) - (case.teacher * (ours - exact)).sum(1)
+    loss = case.loss(case.code)
+    return same(loss, bregman.mean()) and same(loss - case.baseline, departure - gained)
 
 # %% ../nbs/library/64_statements.ipynb #f1403962
 def tube(case: Case) -> bool:
@@ -203,10 +223,21 @@ def halves(rows: Tensor) -> Tensor:
 
 
 def merging(case: Case) -> bool:
-    "Appendix R: a merged view has no more information, and no more loss."
-    coarse = halves(case.teacher)
+    "Appendix R: a merged view has no more information or loss, a force, and a chain rule."
+    coarse, count = halves(case.teacher), case.teacher.shape[1]
     loss = divergence(coarse, halves(case.predict(case.code)))
-    return information(coarse) <= case.baseline + 1e-9 and loss <= case.loss(case.code) + 1e-9
+    levels = [
+        [range(count // 2), range(count // 2, count)],
+        [range(k, k + 1) for k in range(count)],
+    ]
+    first, second = chain_rule(case.teacher, levels)
+    return (
+        same(first, information(coarse))
+        and same(first + second, case.baseline)
+        and second > -1e-9
+        and loss <= case.loss(case.code) + 1e-9
+        and not same(Witness(coarse.mean(0), 1).force(coarse), 0)
+    )
 
 
 def only_coarse_passes(case: Case, code: Tensor) -> bool:
@@ -231,4 +262,5 @@ def coarse_first_off_the_path(case: Case) -> bool:
 UNIVERSAL = (
     *(simplex, constant_baseline, certificate, escape_force, as_mixture, inverse, latent_energy),
     *(fibre, energy_comparison, scaled_path, three_points, tube, distance_bound, merging),
+    *(dominance, joint_statistic),
 )

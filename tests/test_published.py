@@ -11,12 +11,13 @@ import nbformat
 import pandas as pd
 import pytest
 
-from rst_nb.claims import tally
+from rst_nb.claims import EXPERIMENTS, THEORY, tally
 from rst_nb.config import PROFILES
 from rst_nb.records import read_record
 from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, configs_of
 from rst_nb.rule import compare
+from rst_nb.statements import grid
 from rst_nb.tables import paper_results
 
 ROOT = Path(__file__).parent.parent
@@ -71,18 +72,19 @@ def test_every_number_in_the_readmes_results_is_the_records(compared):
             *(margins(dataset, m) for m in ("vae", "rst_alpha_logit_prefit")), strict=True
         )
         expected += [str(min(seeds)), *(f"{value:.2f}" for row in means for value in row)]
-    count = sum(tally(compared).values(), Counter())
-    expected += map(
-        str, [count.total(), *(count[k] for k in ("reproduced", "partly", "not reproduced"))]
-    )
+    theory, *others = tally(compared).values()
+    for count in (theory, sum(others, Counter())):
+        expected += [str(count[kind]) for kind in ("reproduced", "partly", "not reproduced")]
     assert re.findall(r"(?<![\w-])-?\d+(?:\.\d+)?", RESULTS) == expected, "run: make figures"
 
 
 def test_the_verdict_page_shows_todays_verdicts(compared):
     cells = nbformat.read(ROOT / "nbs/results/verdicts.ipynb", 4).cells
     shown = "".join(o.data.get("text/markdown", "") for c in cells for o in c.get("outputs", ()))
-    found = Counter(re.findall(r"\*\*(reproduced|partly|not reproduced)\*\*", shown))
-    assert found == sum(tally(compared).values(), Counter()), "run: make figures"
+    verdicts = {claim.text: claim.verdict(grid()) for claim in THEORY}
+    verdicts |= {c.text: c.verdict(compared) for group in EXPERIMENTS.values() for c in group}
+    lines = re.findall(r"(?m)^\| (.+?) \*\(.*\*\*(.+)\*\*", shown)
+    assert dict(lines) == verdicts, "run: make figures"
     assert f"{compared['complete'].sum()} of the paper's {len(compared)} figures" in shown
 
 
@@ -91,6 +93,7 @@ def test_no_stored_output_is_an_error_or_names_a_local_path():
     assert len(notebooks) > 60
     for path in notebooks:
         for output in (o for c in nbformat.read(path, 4).cells for o in c.get("outputs", ())):
-            text = output.get("text") or output.get("data", {}).get("text/plain", "")
-            assert output.output_type != "error", path
+            texts = [v for k, v in output.get("data", {}).items() if k.startswith("text/")]
+            text = "".join([output.get("text", ""), *texts])
+            assert output.output_type != "error" and f"{ROOT}/" not in text, path
             assert not re.search(r"/(tmp|home|root|Users)/|site-packages", text), path

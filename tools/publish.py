@@ -39,11 +39,17 @@ def readme_results(tables: pd.DataFrame) -> str:
         means = rows[["paper_mean", "train_mean", "test_mean"]].to_numpy().ravel()
         lines.append([name, rows["seeds"].astype(int).min(), *(f"{mean:.2f}" for mean in means)])
     columns = [f"{m}: {source}" for m in ("VAE", "RST") for source in ("paper", "train", "test")]
-    count = sum(tally(compared).values(), Counter[Verdict]())
-    return (
-        f"{markdown_table(dict.fromkeys(['Data set', 'Seeds', *columns], 3), lines)}\n\n"
-        f"Of {count.total()} claims, {count['reproduced']} are reproduced, {count['partly']} partly"
-        f" and {count['not reproduced']} not."
+    theory, *others = tally(compared).values()
+    counts = {"Mathematics": theory, "Experiments": sum(others, Counter[Verdict]())}
+    kinds: list[Verdict] = ["reproduced", "partly", "not reproduced"]
+    verdicts = [[name, *(count[kind] for kind in kinds)] for name, count in counts.items()]
+    return "\n\n".join(
+        [
+            markdown_table(dict.fromkeys(["Data set", "Seeds", *columns], 3), lines),
+            markdown_table(
+                dict.fromkeys(["Claims about", *map(str.capitalize, kinds)], 3), verdicts
+            ),
+        ]
     )
 
 

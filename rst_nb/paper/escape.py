@@ -92,7 +92,9 @@ def gradient_ratios(section: Section) -> list[Observation]:
             section.curves(r).filter(like=f"{split}_gradient").mean().tolist() for r in records
         ]
         for record, (ratio, cosine) in zip(records, means, strict=True):
+            first = section.curves(record).query(f"step < {record.run.steps / 10}")
             values = {"gradient_ratio": ratio, "gradient_cosine": cosine}
+            values["early_share_above_one"] = (first[f"{split}_gradient_ratio"] > 1).mean()
             found += observe("section_7_7", record, "gradient_diagnostic", {split: values})
         ends = {"gradient_ratio_min": min(means)[0], "gradient_ratio_max": max(means)[0]}
         found += observe(
