@@ -11,17 +11,17 @@ import nbformat
 import pandas as pd
 
 from rst_nb.claims import DATASETS, tally
-from rst_nb.reproduce import execute_notebook
+from rst_nb.reproduce import SECTIONS, execute_notebook, notebook
 from rst_nb.rule import Verdict, compare
 from rst_nb.tables import markdown_table
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "nbs/paper/architecture.ipynb", *sorted(ROOT.glob("nbs/results/*.ipynb"))]
+PAGES = [ROOT / "nbs/index.ipynb", ROOT / "nbs/paper/architecture.ipynb"]
+PAGES += sorted(ROOT.glob("nbs/results/*.ipynb"))
 
 
-def keep_outputs(executed: Path) -> None:
+def keep_outputs(executed: Path, path: Path) -> None:
     """Copy an executed notebook's outputs into its source in `nbs/`."""
-    (path,) = [*ROOT.glob(f"nbs/paper/{executed.name}"), *ROOT.glob(f"nbs/results/{executed.name}")]
     source, done = nbformat.read(path, 4), {c.id: c for c in nbformat.read(executed, 4).cells}
     for cell in source.cells:
         if cell.cell_type == "code":
@@ -73,8 +73,8 @@ def main() -> None:
     shutil.copytree(out / "figures", ROOT / "figures")
     for name in ("tables.csv", "sources.csv"):
         shutil.copy(out / name, ROOT / "results")
-    for executed in out.glob("notebooks/*.ipynb"):
-        keep_outputs(executed)
+    for path in [*map(notebook, SECTIONS), *PAGES]:
+        keep_outputs(out / "notebooks" / path.name, path)
     results, readme = readme_results(pd.read_csv(out / "tables.csv")), ROOT / "README.md"
     text = re.sub(
         r"(?s)(from here -->).*(<!-- to here)", rf"\1\n\n{results}\n\n\2", readme.read_text("utf-8")

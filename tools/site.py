@@ -24,6 +24,7 @@ PROGRAMS = {
 }
 DIRECTIVE = re.compile(r"^#\| (default_exp .*|export|optional)$\n?", re.MULTILINE)
 IMPORTS = re.compile(r"((from |import |    \w+,|\)).*\n*)+")
+TABLE_HEADING = re.compile(r"(?<=>)\w+(?=</th>)")
 HEADING = re.compile(r"# (?P<title>.+)\n*(> (?P<description>.+))?")
 
 
@@ -46,6 +47,7 @@ def prepare_notebook(path: Path) -> None:
         for output in cell.get("outputs", ()):
             # Any HTML output makes Quarto load jQuery from another host. Raw Markdown does not.
             if html := output.get("data", {}).get("text/html"):
+                html = TABLE_HEADING.sub(lambda found: found[0].replace("_", "_<wbr>"), html)
                 output.data = {"text/markdown": f"```{{=html}}\n{html}\n```"}
     cells = [
         c for c in notebook.cells if c.source and "parameters" not in c.metadata.get("tags", ())
