@@ -289,6 +289,8 @@ def header_rows(cells: "pd.Series[Any]", decimal: str, expected: int) -> int:
     run, surplus = len(list(takewhile(bool, words[:3]))), len(cells) - expected
     if 0 < surplus <= run or (surplus == run + 1 and cells.iloc[run] == "0"):
         return surplus
+    if number.sum() == 1 and len(cells) > run + 1 and cells.iloc[run] == "0":
+        return run + 1
     return 0 if any(words[run:]) or run == len(cells) else run
 
 

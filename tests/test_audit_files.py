@@ -123,6 +123,7 @@ def test_a_file_replaces_a_pickled_key_unopened(tmp_path):
     [
         ({"labels": SHUFFLED.to_csv()}, "another order"),
         ({"labels": LABELS[1:].to_csv(index=False)}, "119 rows .its data start on line 2"),
+        ({"labels": pd.Series(NAMES[1:]).to_csv(index=False)}, "119 rows .its data start on"),
         ({"labels": LABELS.to_frame().assign(b=NUMBERS).to_csv()}, "columns 2 and 3"),
         ({"labels": LABELS.mask(LABELS.index == 50).to_csv()}, "line 52 has no value"),
         ({"mu": FRAME.mask(MU[110, 1] == FRAME).to_csv()}, "line 112, column 3 is empty"),
