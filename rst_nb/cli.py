@@ -8,6 +8,7 @@ __all__ = ['FOLDER', 'data_dir_option', 'device_option', 'rst', 'refuse_if_nothi
 
 # %% ../nbs/library/70_cli.ipynb #a6afc3f4
 import sys
+import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -204,6 +205,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except click.Abort:
         click.echo("Interrupted. Finished runs are kept.", err=True)
         return 130
+    except Exception:  # Python's own status, 1, would read as an audit's verdict.
+        traceback.print_exc()
+        return 3
     return 2
 
 

@@ -59,6 +59,13 @@ def test_bad_input_gets_one_line_and_status_2(capsys, arguments, cause):
     assert output.out == "" and output.err.count("\n") == 1 and cause in output.err
 
 
+def test_a_crash_is_not_a_verdict(capsys, monkeypatch):
+    monkeypatch.setattr("rst_nb.audit_files.audit_files", lambda *_: 1 / 0)
+    assert run(["audit", "codes.npz"]) == 3
+    output = capsys.readouterr()
+    assert output.out == "" and "ZeroDivisionError" in output.err
+
+
 def test_a_generated_data_set_gets_the_views_of_its_section():
     config = requested_config(None, {"dataset": "moving_shapes", "method": "block_rst"})
     assert [view.name for view in config.views] == ["object", "speed"]
