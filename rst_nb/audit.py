@@ -153,7 +153,7 @@ def audit(
             raise BadInput("There is nothing to test the code against: give x, or labels.")
         return examine(posterior, views, (fit, test), random, groups is not None, delta, seed)
 
-
+# %% ../nbs/library/27_audit.ipynb #c7d32d30
 def aligned(
     values: Values | None, name: str, check: Callable[[Values, str], Rows], count: int
 ) -> Rows | None:

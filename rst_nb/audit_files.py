@@ -112,7 +112,7 @@ def is_shuffled_count(ids: Rows) -> bool:
     "Whether `ids` are such a count in some order."
     return is_count(np.array(sorted(ids, key=lambda name: (len(name), name)), dtype=object))
 
-
+# %% ../nbs/library/29_audit_files.ipynb #a439cf32
 def match_rows(tables: Mapping[str, Table]) -> dict[str, Table]:
     "Put the rows of each table in the order of the first table that names its rows."
     with_ids = {key: table.ids for key, table in tables.items() if table.ids is not None}

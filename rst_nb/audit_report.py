@@ -95,7 +95,7 @@ class Report:
     def _repr_html_(self) -> str:
         return as_html(self)
 
-
+# %% ../nbs/library/26_audit_report.ipynb #32140a51
 def report_suffix(path: Path) -> str:
     "The format that `path` asks for."
     if path.suffix.lower() not in (".html", ".json"):

@@ -35,7 +35,7 @@ def remedies(
         dialled.append(replace(base, method="guard", target_margin=target))
     return dialled
 
-
+# %% ../../nbs/paper/real_collapse.ipynb #f6d89b02
 def runs(profile: Profile) -> Groups:
     "The sweep, and the remedies on images and on sequences."
     shared = {
