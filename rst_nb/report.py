@@ -71,7 +71,8 @@ def show_figure(figure: Figure, name: str, out: str | Path | None) -> None:
     "Display a figure, and save it as `figures/<name>.png` if there is an output folder."
     figure.savefig(png := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
     if not any(axes.images for axes in figure.axes):  # 256 colours are enough for a plot.
-        few = open_image(png).convert("RGB").quantize(method=Quantize.MAXCOVERAGE)
+        # Without k-means, a pale grey band can take a neighbour's tint.
+        few = open_image(png).convert("RGB").quantize(method=Quantize.MAXCOVERAGE, kmeans=1)
         few.save(png := io.BytesIO(), "PNG", optimize=True)
     if out:
         write_atomically(Path(out, "figures", f"{name}.png"), png.getvalue())

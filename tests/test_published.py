@@ -29,9 +29,9 @@ def compared():
     return compare(pd.read_csv(ROOT / "results/tables.csv"))
 
 
-def test_every_record_belongs_to_the_paper_profile():
+def test_the_records_are_the_whole_paper_profile():
     published = [read_record(path).config for path in ROOT.glob("results/records/*.json")]
-    assert published and set(published) <= set(configs_of(SECTIONS, PROFILES["paper"]))
+    assert set(published) == set(configs_of(SECTIONS, PROFILES["paper"]))
 
 
 def test_the_tables_and_the_sections_pages_follow_from_the_records(tmp_path):
@@ -45,8 +45,9 @@ def test_the_tables_and_the_sections_pages_follow_from_the_records(tmp_path):
         pd.testing.assert_frame_equal(fresh, published, obj="run: make figures")
 
 
-def test_every_figure_of_the_paper_has_a_row(compared):
+def test_every_figure_of_the_paper_has_a_row_with_its_seeds(compared):
     assert len(compared) == len(paper_results()) and compared["mean"].notna().all()
+    assert compared["complete"].all()
 
 
 def margins(dataset, method):
