@@ -676,4 +676,5 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                 'rst_nb.workers.call_now': ('library/workers.html#call_now', 'rst_nb/workers.py'),
                                 'rst_nb.workers.default_jobs': ('library/workers.html#default_jobs', 'rst_nb/workers.py'),
                                 'rst_nb.workers.local_cluster': ('library/workers.html#local_cluster', 'rst_nb/workers.py'),
+                                'rst_nb.workers.threads_of': ('library/workers.html#threads_of', 'rst_nb/workers.py'),
                                 'rst_nb.workers.workers': ('library/workers.html#workers', 'rst_nb/workers.py')}}}

@@ -111,19 +111,17 @@ def reproduce(
     return status([*outcome.report(), *errors])
 
 # %% ../nbs/library/70_cli.ipynb #ce782591
-def requested_config(record: Path | None, changes: dict[str, Any]) -> "Config":
+def requested_config(record: "Record | None", changes: dict[str, Any]) -> "Config":
     "A record's config or the default one, with the options that were given."
     from rst_nb.config import PROFILES, RunConfig
     from rst_nb.data import DATASETS
     from rst_nb.hub import HUB
-    from rst_nb.records import read_record
     from rst_nb.reproduce import SECTIONS, configs_of
 
     if record is not None:
-        config = read_record(record).config
-        if changes and not isinstance(config, RunConfig):
-            raise BadInput(f"{record} is a teacher's record, which takes no training options.")
-        return replace(config, **changes)
+        if changes and not isinstance(record.config, RunConfig):
+            raise BadInput(f"{record.name} is a teacher's record, which takes no training options.")
+        return replace(record.config, **changes)
     if not {"dataset", "method"} <= set(changes):
         raise BadInput("Give both --dataset and --method, or --config.")
     if changes["dataset"] in DATASETS.keys() - HUB.keys() - {"digits"}:
@@ -161,28 +159,31 @@ def metrics_table(record: "Record") -> str:
 @device_option
 @click.option(
     "--config",
-    "record",
+    "repeat",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Repeat this record's run.",
+    help="Repeat this record's run, with its number of threads.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print just the record.")
 def train(
     out: Path,
     data_dir: str | None,
     device: str | None,
-    record: Path | None,
+    repeat: Path | None,
     as_json: bool,
     **settings: Any,
 ) -> int:
     "Train one model, and print its metrics."
-    from rst_nb import batch, runs, store
+    from rst_nb import batch, runs, store, workers
+    from rst_nb.records import read_record
 
+    record = read_record(repeat) if repeat else None
     config = requested_config(record, {k: v for k, v in settings.items() if v is not None})
     if record is not None:
         out.mkdir(parents=True, exist_ok=True)
         out = out / Path(mkdtemp(prefix="repeat-", dir=out)).name
     records, place = store.Store(out), runs.Place(data_dir, device, show_steps=True)
-    outcome = batch.run_batch([config], records, place, jobs=1, progress=False)
+    with workers.threads_of(record.provenance if record else {}):
+        outcome = batch.run_batch([config], records, place, jobs=1, progress=False)
     refuse_if_nothing_ran(outcome)
     if (made := outcome.records.get(config)) is None:
         return status(outcome.report() or ["Nothing was trained."])

@@ -1,11 +1,14 @@
 import json
+from functools import partial
 from importlib import import_module
 from inspect import signature
 
 import pytest
+import torch
 from matplotlib.figure import Figure
+from threadpoolctl import threadpool_info
 
-from rst_nb import reproduce
+from rst_nb import reproduce, teacher
 from rst_nb.cli import requested_config, run
 from rst_nb.paper import stress_test
 from rst_nb.report import open_section
@@ -32,6 +35,22 @@ def test_train_prints_just_the_record_and_config_repeats_it(capsys, tmp_path):
     second = json.loads(capsys.readouterr().out)
     assert second["test"] == first["test"] and second["seconds"] != first["seconds"]
     assert path.read_text() == printed
+
+
+def test_a_repeat_takes_its_records_threads_and_gives_them_back(tmp_path, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    assert run([*DIGITS, "--method", "rst"]) == 0
+    (path,), seen, fit = tmp_path.glob("out/paper/records/*.json"), set(), teacher.Teacher.fit
+
+    def watched(*arguments):
+        seen.update([torch.get_num_threads()], (pool["num_threads"] for pool in threadpool_info()))
+        return fit(*arguments)
+
+    monkeypatch.setattr(teacher.Teacher, "fit", watched)
+    torch.set_num_threads(2)
+    assert run(["train", "--config", str(path), "--device", "cpu"]) == 0
+    assert seen == {1} and torch.get_num_threads() == 2
 
 
 @pytest.mark.parametrize(
