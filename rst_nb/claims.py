@@ -61,7 +61,8 @@ PATH = [
         "Section 5.6",
         "A coarse view may pass before the full one",
         [statements.coarse_first_off_the_path, statements.coarse_first_on_the_path],
-        "True of some codes. Never on the scaled path, where the full view passes at once.",
+        "True as written. Not on the scaled path, which is that section's subject: there the full"
+        " view passes at once.",
         over=any,
     ),
     Theoretical(
