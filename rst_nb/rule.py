@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 
 from .statements import Case
@@ -31,8 +32,8 @@ def compare(tables: pd.DataFrame) -> pd.DataFrame:
     rows = rows.reset_index()
     rows["split"] = rows["table"].map(lambda table: "test" if table == "appendix_a" else "train")
     for column in ("mean", "std", "seeds"):
-        rows[column] = rows[f"train_{column}"].where(
-            rows["split"] == "train", rows[f"test_{column}"]
+        rows[column] = np.where(
+            rows["split"] == "train", rows[f"train_{column}"], rows[f"test_{column}"]
         )
     spread = rows[["paper_std", "std"]].pow(2).sum(axis=1) ** 0.5
     room = [DEVIATIONS * spread, SHARE * rows["paper_mean"].abs(), rows["metric"].map(FLOORS)]
