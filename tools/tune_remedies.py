@@ -10,6 +10,7 @@ not repeated, and new records are copied there.
 
 import math
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -38,18 +39,28 @@ class Dial:
     variants: tuple[Options, ...] = ({},)
 
     def after(self, tried: dict[float, float]) -> float:
-        """The next value, given the information that each tried value gave."""
+        """The next value, given each tried value's information. A tried one ends the search."""
         short = {value: math.log(NATS / max(nats, 1e-3)) for value, nats in tried.items()}
-        low, high = ([v for v in short if (short[v] < 0) == side] for side in (False, True))
-        nearest = [min(side, key=lambda v: abs(short[v])) for side in (low, high) if side]
-        a, b = nearest[0], nearest[-1]
-        if abs(tried[best := min(nearest, key=lambda v: abs(short[v]))] - NATS) < NATS / 10:
+        best, *others = sorted(tried, key=lambda value: abs(short[value]))
+        if abs(tried[best] - NATS) < NATS / 10:
             return best
-        if a != b:
-            value = a * (b / a) ** (short[a] / (short[a] - short[b]))
+        if across := [value for value in others if short[value] * short[best] < 0]:
+            step = (across[0] / best) ** (short[best] / (short[best] - short[across[0]]))
         else:
-            value = a * min(3, max(1 / 3, math.exp(short[a] / self.power)))
-        return float(f"{min(value, self.most):.2g}")
+            step = min(3, max(1 / 3, math.exp(short[best] / self.power)))
+            # Information can peak inside a dial's range, so go where no run has done worse.
+            worse = {value > best for value in others}
+            step = next((way for way in (step, 1 / step) if (way > 1) not in worse), 1)
+        return float(f"{min(best * step, self.most):.2g}")
+
+    def search(self, first: float, information: Callable[[float], float], runs: int) -> float:
+        """The value to report, given the first value's information and a budget of more runs."""
+        tried = {self.first: first}
+        while (value := self.after(tried)) not in tried and len(tried) <= runs:
+            tried[value] = information(value)
+        if min(tried) <= value <= max(tried):
+            return value
+        return min(tried, key=lambda each: abs(tried[each] - NATS))
 
 
 # The information guard is asked for the nats, and is not tuned.
@@ -109,15 +120,17 @@ class Search:
         return nats, price
 
     def choose(self, method: str, dial: Dial) -> Options:
-        """The options to report: those of a run near the wanted nats, or else the next guess."""
+        """The options to report: the cheaper variant, with its dial set."""
         first = [
             self.attempt(method=method, **v, **{dial.option: dial.first}) for v in dial.variants
         ]
         best = min(range(len(first)), key=lambda index: first[index][1])
-        variant, tried = dial.variants[best], {dial.first: first[best][0]}
-        while (value := dial.after(tried)) not in tried and len(first) + len(tried) <= RUNS:
-            tried[value], _ = self.attempt(method=method, **variant, **{dial.option: value})
-        return variant | {dial.option: value}
+        variant = dial.variants[best]
+
+        def information(value: float) -> float:
+            return self.attempt(method=method, **variant, **{dial.option: value})[0]
+
+        return variant | {dial.option: dial.search(first[best][0], information, RUNS - len(first))}
 
 
 def tuned(dataset: str, method: str, store: Store, where: Environment) -> Options:
