@@ -33,7 +33,7 @@ def base_config(dataset: str, seed: int) -> RunConfig:
         measurements=("mutual_information", "code_use"),
     )
 
-# %% ../../nbs/library/paper/07_remedy_runs.ipynb #dc70f2fa
+# %% ../../nbs/library/paper/07_remedy_runs.ipynb #669f0160
 Options = dict[str, Any]
 TUNED: dict[str, dict[str, Options]] = {
     "moses": {
@@ -51,9 +51,24 @@ TUNED: dict[str, dict[str, Options]] = {
         "guard": {"target": 1.8},
         "information_guard": {"target": 3},
     },
+    "ptb": {
+        "vae": {},
+        "vae_kl_warmup": {"ramp": 0.84},
+        "vae_cyclical_annealing": {"ramp": 1},
+        "vae_free_bits": {"pooled": True, "floor": 0.19},
+        "bn_vae": {"ramp": 1 / 3, "floor": 0.2},
+        "lagging": {"ramp": 1 / 3, "period": 200},
+        "pretraining": {"floor": 0.18},
+        "delta_vae": {"floor": 0.71},
+        "info_vae": {"alpha": 0.63},
+        "control_vae": {"target": 3},
+        "rst": {"gain": 0.6},
+        "guard": {"target": 1.5},
+        "information_guard": {"target": 3},
+    },
 }
 
-# %% ../../nbs/library/paper/07_remedy_runs.ipynb #d864f5fd
+# %% ../../nbs/library/paper/07_remedy_runs.ipynb #01b1d2da
 CURVES: dict[str, dict[str, list[float]]] = {
     "moses": {
         "vae_kl_warmup": [1 / 3, 1],
@@ -67,6 +82,20 @@ CURVES: dict[str, dict[str, list[float]]] = {
         "control_vae": [1.5, 5],
         "rst": [2, 5],
         "guard": [0.6, 1.3],
+        "information_guard": [1.5, 5],
+    },
+    "ptb": {
+        "vae_kl_warmup": [1 / 3, 1],
+        "vae_cyclical_annealing": [0.5, 0.81],
+        "vae_free_bits": [0.095, 0.31],
+        "bn_vae": [0.1, 0.32],
+        "lagging": [100],
+        "pretraining": [0.09, 0.3],
+        "delta_vae": [0.1, 0.35],
+        "info_vae": [0.5, 0.7],
+        "control_vae": [1.5, 5],
+        "rst": [2, 5],
+        "guard": [0.6, 2],
         "information_guard": [1.5, 5],
     },
 }
