@@ -47,7 +47,7 @@ TUNED: dict[str, dict[str, Options]] = {
         "delta_vae": {"floor": 0.52},
         "info_vae": {"alpha": 0.5},
         "control_vae": {"target": 3},
-        "rst": {"gain": 0.6},
+        "rst": {"gain": 0.76},
         "guard": {"target": 1.8},
         "information_guard": {"target": 3},
     },
