@@ -62,7 +62,7 @@ TUNED: dict[str, dict[str, Options]] = {
         "delta_vae": {"floor": 0.71},
         "info_vae": {"alpha": 0.63},
         "control_vae": {"target": 3},
-        "rst": {"gain": 0.6},
+        "rst": {"gain": 0.97},
         "guard": {"target": 1.5},
         "information_guard": {"target": 3},
     },
