@@ -68,7 +68,7 @@ def every_run(section: Section) -> pd.DataFrame:
             run = record.run
             name = method = run.method_id
             if table == "remedy_curves":
-                name = f"{method}_{run.to_options()[dial(method)]:.2g}"
+                name = f"{method}_{run.to_options()[dial(method)]:.3g}"
             ids = [table, run.dataset, run.model, run.seed, method, name, record]
             lines.append(dict(zip(IDS, ids, strict=True)) | own_values(record))
     needed = [*IDS, "information", "negative_elbo", "negative_log_likelihood"]
@@ -112,7 +112,11 @@ def price_figure(section: Section) -> Figure:
         axes.yaxis.set_major_locator(FixedLocator([0, 0.25, 0.5, 0.75, 1, 2, 4, 8]))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.set_title(f"{label(dataset)}: the plain VAE's −ELBO is {plain:.1f}")
-        axes.set(xlabel="Information in z (nats)", ylabel="−ELBO above the plain VAE's (nats)")
+        axes.set_xlabel("Information in z (nats)")
+    for axes in every[1:]:
+        axes.sharey(every[0])
+    every[0].autoscale()
+    every[0].set_ylabel("Extra −ELBO (nats)")
     legend(figure, 5)
     return figure
 
