@@ -20,6 +20,24 @@ def test_it_lands_near_three_nats_where_the_dial_can(first):
     assert 16 * value == pytest.approx(3, abs=0.3)
 
 
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_collapsed_runs_do_not_turn_it_back(noise):
+    def curve(floor):
+        return max(noise * (1 - floor), 10 * (floor - 0.2))
+
+    value, _ = searched(Dial("floor", 0.05), curve)
+    assert curve(value) == pytest.approx(3, abs=0.4)
+
+
+def test_after_an_overshoot_it_interpolates_even_with_no_runs_left():
+    def curve(alpha):
+        return 3 * alpha**2
+
+    # 0.7 gives 1.47 nats, so the next run is 1.4. The line through both, in logarithms, is exact.
+    assert searched(Dial("alpha", 0.7), curve) == (1, [0.7, 1.4, 1])
+    assert Dial("alpha", 0.7).search(curve(0.7), curve, 1) == 1
+
+
 def test_it_stops_at_the_end_of_the_dial():
     assert searched(Dial("ramp", 0.5, most=1), lambda ramp: 2 * ramp) == (1, [0.5, 1])
 

@@ -25,7 +25,7 @@ from rst_nb.runs.jobs import Environment
 from rst_nb.runs.store import Store
 
 KEPT = Path(__file__).parent.parent / "results/tuning"
-NATS, SEED, RUNS = 3.0, 1000, 4
+NATS, COLLAPSED, SEED, RUNS = 3.0, 0.5, 1000, 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Dial:
         """The next value, given each tried value's information. A tried one ends the search."""
         short = {value: math.log(NATS / max(nats, 1e-3)) for value, nats in tried.items()}
         best, *others = sorted(tried, key=lambda value: abs(short[value]))
+        if max(tried.values()) < COLLAPSED:  # These runs differ only by noise.
+            best, others = max(tried, key=lambda value: value**self.power), []
         if abs(tried[best] - NATS) < NATS / 10:
             return best
         if across := [value for value in others if short[value] * short[best] < 0]:
