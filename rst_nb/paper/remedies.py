@@ -112,11 +112,10 @@ def price_figure(section: Section) -> Figure:
         axes.yaxis.set_major_locator(FixedLocator([0, 0.25, 0.5, 0.75, 1, 2, 4, 8]))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.set_title(f"{label(dataset)}: the plain VAE's −ELBO is {plain:.1f}")
-        axes.set_xlabel("Information in z (nats)")
+        axes.set(xlabel="Information in z (nats)", ylabel="Extra −ELBO (nats)")
     for axes in every[1:]:
         axes.sharey(every[0])
-    every[0].autoscale()
-    every[0].set_ylabel("Extra −ELBO (nats)")
+        axes.autoscale()
     legend(figure, 5)
     return figure
 
