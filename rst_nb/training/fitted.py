@@ -73,7 +73,8 @@ class Trainee(nn.Module):
         views = zip(settings.views, targets, strict=True)
         self.network, self.teacher, self.method_state = network, teacher, nn.ModuleDict()
         self.witnesses = nn.ModuleList(
-            ViewWitness(spec, target, settings.latent_dim, settings.gain) for spec, target in views
+            ViewWitness(spec, target, settings.latent_dim, settings.gain, settings.basis)
+            for spec, target in views
         )
         self.curve: list[dict[str, float]] = []
 
@@ -214,7 +215,7 @@ def certificate_of(model: Trainee, inputs: Tensor) -> Certificate:
     else:
         spec = default_teacher(len(inputs), settings.latent_dim)
         rows = Teacher.fit(inputs, spec, FEATURES[default_features(model.form)].function)(inputs)
-        view = ViewWitness(ViewSpec(), rows, settings.latent_dim, settings.gain)
+        view = ViewWitness(ViewSpec(), rows, settings.latent_dim, settings.gain, settings.basis)
     return certify(rows, view.log_prob(posterior.map(lambda values: values.to(rows.device))))
 
 # %% ../../nbs/library/training/07_fitted.ipynb #0b9baef1

@@ -18,6 +18,7 @@ from ..errors import BadInput, at_least, choose
 from .methods import METHODS
 from .methods.base import Method
 from .witnesses import ViewSpec
+from ..witness import Basis
 
 log = logging.getLogger("rst_nb")
 
@@ -67,6 +68,7 @@ class Settings:
     kl_weight: float = 1.0
     views: tuple[ViewSpec, ...] = (ViewSpec(),)
     gain: float = 5.0
+    basis: Basis = "helmert"
     path_margin: float = 0.1
     path_margin_is_relative: bool = False
     monitors: tuple[str, ...] = ("margins", "elbo")

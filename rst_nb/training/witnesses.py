@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..certificate import check_teacher
 from ..errors import BadInput, at_least
 from ..information.posterior import Gaussian, Posterior
-from ..witness import Witness
+from ..witness import Basis, Witness
 
 # %% ../../nbs/library/training/04_witnesses.ipynb #cd63961a
 Statistic = Literal["mean", "log_variance", "joint"]
@@ -62,10 +62,13 @@ class ViewSpec:
 class ViewWitness(nn.Module):
     "The witness of one view, built from its teacher's training `rows`."
 
-    def __init__(self, spec: ViewSpec, rows: Tensor, latent_dim: int, gain: float) -> None:
+    def __init__(
+        self, spec: ViewSpec, rows: Tensor, latent_dim: int, gain: float, basis: Basis
+    ) -> None:
         super().__init__()
         mean_teacher = check_teacher(rows).mean(0).float()
-        self.spec, self.witness = spec, Witness(mean_teacher, spec.width(latent_dim), gain)
+        self.spec = spec
+        self.witness = Witness(mean_teacher, spec.width(latent_dim), gain, basis)
 
     def log_prob(self, posterior: Posterior) -> Tensor:
         "The logarithm of the witness's prediction, for each row."
