@@ -69,6 +69,7 @@ website:
           - references.md
           - {section: Mathematics, contents: [library/0*]}
           - {section: Files and plots, contents: [library/1*]}
+          - {section: Inputs, contents: [library/inputs/*]}
           - {section: Teachers, contents: [library/teacher/*]}
           - {section: Information, contents: [library/information/*]}
           - {section: Audit, contents: [library/audit/*]}

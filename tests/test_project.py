@@ -32,6 +32,7 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
 LAYERS = [
     "errors certificate witness path views diagnostics probe constraints",
     "files archives plots placement",
+    "inputs",
     "teacher",
     "information",
     "audit guard monitor",

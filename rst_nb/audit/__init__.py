@@ -15,11 +15,11 @@ from torch import Tensor
 
 from .decoder import DecoderLoss, draw, like
 from .examination import Subject, as_subject, examine
-from .inputs import Values
 from .posteriors import FIRSTS
 from .report import Report
 from ..certificate import Array
 from ..errors import BadInput
+from ..inputs.arrays import Values
 from ..placement import ignores_default_device
 
 # %% ../../nbs/library/audit/00_index.ipynb #53521386

@@ -17,10 +17,10 @@ import torch
 from torch import Generator, Tensor
 
 from .folds import Fold, Interval, halves, interval
-from .inputs import Rows, chunks, room
 from .layers import Layer
 from ..information.pairwise import Terms, midpoint, pairwise_in_chunks
 from ..information.posterior import Categorical, Gaussian, Posterior
+from ..inputs.arrays import Rows, chunks, room
 
 Divergence = Callable[[Posterior], Tensor]
 Family = TypeVar("Family", bound=Posterior)

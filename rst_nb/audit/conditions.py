@@ -15,10 +15,10 @@ import torch
 from torch import Generator, Tensor
 
 from .folds import Fold, halves
-from .inputs import Matrix, Rows, floats, number_rows, room
 from .layers import Layer, Reader, spaced
 from .regression import Features, fit_curve, fit_features, fit_ridge, ridge_rows
 from ..information.posterior import Categorical, Gaussian, Posterior
+from ..inputs.arrays import Matrix, Rows, floats, number_rows, room
 
 # %% ../../nbs/library/audit/08_conditions.ipynb #6756228a
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ import torch
 from torch import Generator, Tensor, distributions
 
 from .folds import Fold, interval
-from .inputs import Rows, Values, as_numbers, room
 from .layers import Layer
 from ..errors import BadInput
+from ..inputs.arrays import Rows, Values, as_numbers, room
 
 DecoderLoss = Callable[[Any, Any], Values]
 

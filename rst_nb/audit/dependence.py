@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .inputs import MIN_ROWS, Matrix, Rows, chunks, number, number_rows
 from .layers import Layer, code_of, spaced
 from .regression import Features, fit_features
+from ..inputs.arrays import MIN_ROWS, Matrix, Rows, chunks, number, number_rows
 
 # %% ../../nbs/library/audit/06_dependence.ipynb #7e999817
 def exact_repeats(layer: Layer, x: Matrix | None, labels: Sequence[Rows]) -> Rows:

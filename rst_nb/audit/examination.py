@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .alignment import align
 from .bounds import Information, lesser, measure
 from rst_nb.audit.conditions import (
     Condition,
@@ -31,17 +30,6 @@ from .dependence import find_units
 from .evidence import Evidence
 from .folds import Fold, shuffle, split
 from .held_out import Cell, prepare_codes, score_dimensions, score_view
-from rst_nb.audit.inputs import (
-    Matrix,
-    Rows,
-    Values,
-    as_array,
-    as_column,
-    as_matrix,
-    as_numbers,
-    number,
-    room,
-)
 from .layers import Layer, spaced
 from .posteriors import FIRSTS, SPREADS, as_layer, unpadded
 from .regression import Features, fit_features, fit_ridge
@@ -58,6 +46,18 @@ from .verdicts import COLLAPSE, Findings, decide, next_step
 from .views import TestedView, given_view, input_view, label_view
 from ..diagnostics import ACTIVE
 from ..errors import BadInput
+from rst_nb.inputs.arrays import (
+    Matrix,
+    Rows,
+    Values,
+    as_array,
+    as_column,
+    as_matrix,
+    as_numbers,
+    number,
+    room,
+)
+from ..inputs.rows import align
 from ..placement import as_the_caller_would
 
 # %% ../../nbs/library/audit/23_examination.ipynb #45855edc

@@ -20,13 +20,13 @@ from safetensors import SafetensorError, safe_open
 
 from ..archives import open_archive, read_header, reading
 from . import audit
-from .alignment import match_rows
-from .inputs import Rows, as_array, as_column, as_matrix, as_numbers, check_size
 from .keys import KEYS, Table, choose_names, key_of
 from .posteriors import FIRSTS, SPREADS, broadcast, unpadded
 from .report import Report, report_suffix
 from ..errors import BadInput
 from ..information.posterior import Categorical
+from ..inputs.arrays import Rows, as_array, as_column, as_matrix, as_numbers, check_size
+from ..inputs.rows import match_rows
 
 # %% ../../nbs/library/audit/32_files.ipynb #6fa70356
 def read_npy(path: Path, name: str) -> Rows:

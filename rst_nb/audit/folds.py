@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .inputs import MIN_GROUPS, Rows
 from ..errors import BadInput
+from ..inputs.arrays import MIN_GROUPS, Rows
 
 # %% ../../nbs/library/audit/07_folds.ipynb #19e4262d
 @dataclass(frozen=True)

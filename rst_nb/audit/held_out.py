@@ -17,12 +17,12 @@ from torch import Generator, Tensor
 
 from .evidence import Evidence, gains, held_out_margin, lower_bound, p_value
 from .folds import Fold
-from .inputs import Rows, chunks
 from .layers import Layer, code_of
 from .readout import fit_readout, fit_scores, principal_directions
 from .regression import Features
 from .views import TestedView, in_chunks
 from ..information.posterior import Gaussian
+from ..inputs.arrays import Rows, chunks
 
 # %% ../../nbs/library/audit/13_held_out.ipynb #f501d70e
 @dataclass(frozen=True)

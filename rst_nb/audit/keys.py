@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from .inputs import Rows
 from .posteriors import FIRSTS, SPREADS
 from ..errors import BadInput
+from ..inputs.arrays import Rows
 
 # %% ../../nbs/library/audit/29_keys.ipynb #b49cbdb4
 KEYS = {

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .inputs import Rows, room
 from ..information.latent import Latent
 from ..information.posterior import Categorical, Posterior
+from ..inputs.arrays import Rows, room
 
 Reader = Callable[[Rows], Posterior]
 

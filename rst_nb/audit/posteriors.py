@@ -16,7 +16,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from rst_nb.audit.inputs import (
+from .layers import Layer, spaced
+from ..errors import BadInput
+from ..information.latent import unflattened
+from ..information.posterior import Categorical, Gaussian, Posterior
+from rst_nb.inputs.arrays import (
     MIN_ROWS,
     Rows,
     Values,
@@ -25,10 +29,6 @@ from rst_nb.audit.inputs import (
     check_no_row_numbers,
     room,
 )
-from .layers import Layer, spaced
-from ..errors import BadInput
-from ..information.latent import unflattened
-from ..information.posterior import Categorical, Gaussian, Posterior
 
 FIRSTS, SPREADS = ("mu", "probs", "logits", "indices"), ("logvar", "var", "std")
 

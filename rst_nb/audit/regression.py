@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from .inputs import Matrix, Rows, floats
+from ..inputs.arrays import Matrix, Rows, floats
 
 # %% ../../nbs/library/audit/05_regression.ipynb #0b9d4c71
 Features = Callable[[Rows], Tensor]

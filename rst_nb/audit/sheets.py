@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from .inputs import Rows, check_size
 from ..errors import BadInput
+from ..inputs.arrays import Rows, check_size
 
 MAX_CSV_BYTES, MAX_COLUMNS = 2**30, 100_000
 

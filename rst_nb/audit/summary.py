@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .inputs import Rows, chunks, room
 from .layers import Layer, code_of, spaced
 from ..diagnostics import effective_rank
 from ..errors import BadInput
+from ..inputs.arrays import Rows, chunks, room
 
 # %% ../../nbs/library/audit/15_summary.ipynb #3cb36e87
 @dataclass(frozen=True)

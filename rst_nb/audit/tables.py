@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .alignment import is_count
-from .inputs import Rows
 from .keys import Table, choose_names, key_of
 from .sheets import Sheet, read_sheet
 from ..errors import BadInput
+from ..inputs.arrays import Rows
+from ..inputs.rows import is_count
 
 # %% ../../nbs/library/audit/31_tables.ipynb #7f201b4e
 def is_header(sheet: Sheet, position: int, surplus: bool) -> bool:

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from .folds import Fold
-from .inputs import Matrix, Rows, chunks, floats, number
 from .regression import Features, fit_ridge, left_singular, ridge_rows
 from ..certificate import Array, distributions
 from ..errors import BadInput
+from ..inputs.arrays import Matrix, Rows, chunks, floats, number
 from ..placement import as_the_caller_would
 from ..views import quantile_labels, smooth
 
