@@ -25,13 +25,11 @@ from rst_nb.guard import Guard, InformationGuard, guard_spec
 from rst_nb.monitor import Monitor
 from rst_nb.records import software
 from rst_nb.teacher import Teacher
+from rst_nb.training.core import Method, Settings, Step
 from rst_nb.training.data import load_data
 from rst_nb.training.devices import describe
 from rst_nb.training.loop import Sampler, make_step
 from rst_nb.training.methods import METHODS
-from rst_nb.training.methods.base import Method
-from rst_nb.training.settings import Settings
-from rst_nb.training.step import Step
 from rst_nb.training.trainer import build, method_update, plan
 
 Found = dict[str, Any]

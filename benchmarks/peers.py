@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from rst_nb.training.models.base import Head
-from rst_nb.training.models.conventional import conventional_layers
+from rst_nb.training.models.images import conventional_layers
 
 TARGET = 77.5
 LATENT_DIM, MOST_EPOCHS = 128, 30

@@ -29,12 +29,12 @@ from rst_nb.records import software
 from rst_nb.runs.jobs import Environment, execute
 from rst_nb.teacher import Teacher
 from rst_nb.teacher.mixture import em_step, initial_mixture
+from rst_nb.training.core import Settings
 from rst_nb.training.data import load_data
 from rst_nb.training.data.splits import Data
 from rst_nb.training.devices import describe
 from rst_nb.training.loop import Sampler, make_step
 from rst_nb.training.methods import METHODS
-from rst_nb.training.settings import Settings
 from rst_nb.training.trainer import build, method_update, plan
 
 CPU, SEED = torch.device("cpu"), 1000

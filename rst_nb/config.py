@@ -16,27 +16,25 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-from .errors import BadInput, at_least, choose
+from .errors import BadInput, Checked, at_least, choose, validated
 from .teacher import TeacherSpec
 from .teacher.features import FEATURES
+from .training.core import Settings
 from .training.data import DATASETS, find_loader, load_data
 from .training.data.corpora import CORPORA
 from .training.data.folders import as_size
 from .training.data.hub import HUB
 from .training.data.own import Reading
 from .training.defaults import default_features, settings_for
-from .training.measurements import MEASUREMENTS, NEED_A_VIEW
-from .training.methods import METHODS
+from .training.measurements import MEASUREMENTS, NEED_A_VIEW, TEACHER_MEASUREMENTS
 from .training.models import MODELS
-from .training.settings import Settings, validated
-from .training.teacher_measurements import TEACHER_MEASUREMENTS
 
 # %% ../nbs/library/30_config.ipynb #b3eee1bd
 RECIPE = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Common:
+class Common(Checked):
     """The data, or a sample of `rows` of it, and the `features` that its teacher is fitted on.
 
     `dataset` is an id or a path. `reading` says how to read the data at a path.
@@ -65,6 +63,7 @@ class TeacherConfig(Common):
     teacher: TeacherSpec
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.check(TEACHER_MEASUREMENTS)
 
     @property
@@ -77,7 +76,7 @@ class TeacherConfig(Common):
 
     def to_options(self) -> dict[str, Any]:
         "Plain values for a file."
-        return asdict(validated(TeacherConfig, asdict(self)))
+        return asdict(self)
 
 # %% ../nbs/library/30_config.ipynb #73bf821d
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +92,7 @@ class RunConfig(Settings, Common):
         choose(MODELS, self.model, "model")
         if not self.views and (lacking := NEED_A_VIEW.intersection(self.measurements)):
             raise BadInput(f"Measuring {min(lacking)} needs a teacher: give the run components.")
-        if type(METHODS.get(self.method.name, self.method)) is not type(self.method):
+        if self.method.stored_name() != self.method.name:
             raise BadInput(f"Another method has the name {self.method.name!r}: give yours its own.")
 
     @property

@@ -38,7 +38,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 # %% ../nbs/library/10_files.ipynb #9cb542fb
-FORMAT = 2
+FORMAT = 3
 
 
 class DamagedFile(BadInput):

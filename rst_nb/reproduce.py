@@ -53,7 +53,7 @@ def notebook(section: str) -> Path:
 
 def configs_of(sections: Sequence[str], profile: Profile) -> list[Config]:
     "The runs of these sections, each once, seed by seed."
-    modules = {section: f"rst_nb.paper.{section}" for section in SECTIONS}
+    modules = {section: f"rst_nb.paper.sections.{section}" for section in SECTIONS}
     chosen = [import_module(choose(modules, section, "section")) for section in sections]
     return in_order(config for module in chosen for config in flatten(module.runs(profile)))
 

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info
 from rst_nb import reproduce, teacher
 from rst_nb.cli import run
 from rst_nb.cli.train import requested_config
-from rst_nb.paper import stress_test
+from rst_nb.paper.sections import stress_test
 from rst_nb.report import open_section
 
 DIGITS = ["train", "--dataset", "digits", "--steps", "20", "--device", "cpu"]
@@ -101,7 +101,7 @@ def test_a_generated_data_set_gets_the_views_of_its_section():
 
 def test_every_section_draws_from_an_empty_store(tmp_path):
     for name in reproduce.SECTIONS[1:]:
-        module = import_module(f"rst_nb.paper.{name}")
+        module = import_module(f"rst_nb.paper.sections.{name}")
         section = open_section(name, module.runs, "paper", fingerprints=[])
         section.publish(module.observations(section))
         for function in (f for f in module.__all__ if f.endswith("_figure")):

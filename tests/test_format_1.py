@@ -42,7 +42,7 @@ def batch(configs, store):
 def test_a_record_opens_whole(path):
     old, new = json.loads(path.read_text()), json.loads(read_record(path).to_json())
     before, after = old.pop("config"), new.pop("config")
-    assert new == old | {"format": 2, "model": None}
+    assert new == old | {"format": 3, "model": None}
     unused = {"alignment_weight", "free_bits", "target_margin"}
     assert {key: after[key] for key in before.keys() - unused} == {
         key: before[key] for key in before.keys() - unused

@@ -10,17 +10,13 @@ from torch.testing import assert_close
 
 from rst_nb.errors import BadInput
 from rst_nb.training import fit, load
-from rst_nb.training.curves import fixed_batch
+from rst_nb.training.core import Settings, Step
 from rst_nb.training.data import load_data
 from rst_nb.training.evaluation import Evaluation
-from rst_nb.training.likelihood import bounds, log_weights
+from rst_nb.training.measurements import audit_by_part, bounds, log_weights, prediction
 from rst_nb.training.models.base import seeded
-from rst_nb.training.models.hierarchical import HierarchicalVAE
-from rst_nb.training.models.world import WorldModel
-from rst_nb.training.parts import audit_by_part, prediction
-from rst_nb.training.settings import Settings
-from rst_nb.training.step import Step
-from rst_nb.training.trainer import build, train
+from rst_nb.training.models.layered import HierarchicalVAE, WorldModel
+from rst_nb.training.trainer import build, fixed_batch, train
 
 CLIPS, DIGITS = load_data("shape_clips", rows=400), load_data("digits")
 LAYERS = Settings(model="hierarchical", latent_dim=14, batch_size=64, curve_points=1)

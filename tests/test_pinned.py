@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from conftest import QUICK
 
-from rst_nb.paper.block_toy import VIEWS
+from rst_nb.paper.sections.block_toy import VIEWS
 from rst_nb.runs.jobs import Environment, execute
 from rst_nb.teacher import Teacher
 from rst_nb.training import ViewSpec

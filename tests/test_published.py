@@ -77,7 +77,7 @@ def test_each_published_price_follows_from_the_records_read_without_the_package(
 
 def test_the_tables_and_the_sections_pages_follow_from_the_records(tmp_path):
     for name in SECTIONS[1:]:
-        module = import_module(f"rst_nb.paper.{name}")
+        module = import_module(f"rst_nb.paper.sections.{name}")
         section = open_section(name, module.runs, out=tmp_path)
         section.publish(module.observations(section))
         assert repr(section) in (ROOT / f"nbs/paper/{name}.ipynb").read_text(), "run: make figures"

@@ -8,13 +8,11 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 from rst_nb.training import Callback
-from rst_nb.training.curves import fixed_batch
+from rst_nb.training.core import Settings, Step
 from rst_nb.training.data import load_data
 from rst_nb.training.evaluation import encode
-from rst_nb.training.methods.objectives import squared_mmd
-from rst_nb.training.settings import Settings
-from rst_nb.training.step import Step
-from rst_nb.training.trainer import build, prefit, train
+from rst_nb.training.methods.remedies import squared_mmd
+from rst_nb.training.trainer import build, fixed_batch, prefit, train
 
 DATA = load_data("synthetic_risk", rows=1000)
 BASE = Settings(model="mlp", latent_dim=4, kl_weight=10, steps=300, batch_size=64, curve_points=1)

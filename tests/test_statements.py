@@ -29,7 +29,7 @@ FAULTS = [
     (statements.dominance, "rst_nb.witness.Witness.force", times(1.05)),
     (statements.dominance, "rst_nb.witness.Witness.force", times(0.95)),
     (statements.dominance, "rst_nb.paper.statements.alignment_loss", times(1.05)),
-    (statements.joint_statistic, "rst_nb.training.witnesses.ViewSpec.read", times(1.05)),
+    (statements.joint_statistic, "rst_nb.training.core.ViewSpec.read", times(1.05)),
     (statements.joint_statistic, "rst_nb.paper.statements.kl_by_dimension", times(1.05)),
     (statements.as_mixture, "rst_nb.witness.Witness.logits", times(1.05)),
     (statements.inverse, "rst_nb.witness.log_odds", times(1.05)),

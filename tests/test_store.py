@@ -22,7 +22,7 @@ from rst_nb.runs.jobs import Environment
 from rst_nb.runs.store import Store
 from rst_nb.teacher import Teacher
 from rst_nb.training import Callback, data, load
-from rst_nb.training.callbacks import Checkpoint
+from rst_nb.training.loop import Checkpoint
 from rst_nb.training.trainer import train
 
 VAE, RST = CONFIGS = QUICK.runs(["digits"], ["vae", "rst"], 1, steps=4, curve_points=1)

@@ -10,20 +10,17 @@ from torch.testing import assert_close
 
 from rst_nb.information.latent import Latent
 from rst_nb.information.posterior import Categorical, Gaussian
-from rst_nb.paper.block_toy import VIEWS
+from rst_nb.paper.sections.block_toy import VIEWS
 from rst_nb.training import Callback, Curve, Method
-from rst_nb.training.callbacks import Checkpoint
-from rst_nb.training.curves import fixed_batch
+from rst_nb.training.core import Settings, Split, Step
 from rst_nb.training.data import load_data
 from rst_nb.training.devices import mixed_precision
 from rst_nb.training.evaluation import Evaluation, encode
-from rst_nb.training.loop import Batch, descend
+from rst_nb.training.loop import Batch, Checkpoint, descend
 from rst_nb.training.methods import METHODS
 from rst_nb.training.models.base import Inference
 from rst_nb.training.models.vectors import VectorVAE
-from rst_nb.training.settings import Settings
-from rst_nb.training.step import Split, Step
-from rst_nb.training.trainer import build, prefit, train
+from rst_nb.training.trainer import build, fixed_batch, prefit, train
 
 TRAINABLE = [name for name in METHODS if name != "rst_uniform"]
 

@@ -15,8 +15,8 @@ import pandas as pd
 from rst_nb.paper.claims import tally
 from rst_nb.paper.names import readable
 from rst_nb.paper.rule import Verdict, compare
+from rst_nb.paper.sections.teacher_search import DATASETS
 from rst_nb.paper.tables import markdown_table
-from rst_nb.paper.teacher_search import DATASETS
 from rst_nb.reproduce import SECTIONS, execute_notebook, notebook
 from rst_nb.runs.workers import default_jobs
 

@@ -16,7 +16,7 @@ import pandas as pd
 from . import statements
 from .names import readable
 from .rule import Empirical, Theoretical, Verdict
-from .teacher_search import DATASETS
+from .sections.teacher_search import DATASETS
 
 # %% ../../nbs/library/paper/04_claims.ipynb #5d00d0ce
 CORE = [

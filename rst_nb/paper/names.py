@@ -8,6 +8,8 @@ __all__ = ['DATASET_NAMES', 'METHOD_NAMES', 'METRIC_NAMES', 'WORDS', 'NAMES', 'P
 # %% ../../nbs/library/paper/05_names.ipynb #41bd5160
 import re
 
+from ..training.methods import METHODS
+
 # %% ../../nbs/library/paper/05_names.ipynb #cf77da8c
 DATASET_NAMES = {
     "cifar10": "CIFAR-10",
@@ -27,43 +29,11 @@ DATASET_NAMES = {
     "strings": "Generated strings",
 }
 
-# %% ../../nbs/library/paper/05_names.ipynb #85947b53
+# %% ../../nbs/library/paper/05_names.ipynb #f66396f2
 METHOD_NAMES = {
-    "vae": "VAE",
-    "rst": "RST",
-    "rst_prefit": "RST, prefit",
-    "rst_alpha_prefit": "RST, α prefit",
-    "rst_alpha_logit_prefit": "RST, α-logit prefit",
-    "rst_nullspace_route": "RST, nullspace route",
+    **{name: method.title for name, method in METHODS.items()},
     "rst_paper_teacher": "RST, the paper's teacher",
-    "rst_degraded_rho_0_5": "RST, degraded by 50%",
-    "rst_degraded_rho_0_75": "RST, degraded by 75%",
-    "rst_shuffled": "RST, shuffled teacher",
-    "rst_random_dirichlet": "RST, random teacher",
-    "rst_hinge": "RST, hinge",
-    "rst_lagrange": "RST, multiplier",
-    "rst_teacher_output": "RST + teacher-to-output loss",
-    "rst_witness_output": "RST + witness-to-output loss",
-    "rst_cross_swap": "RST + swap loss",
-    "block_rst": "Block-wise RST",
-    "vae_kl_warmup": "KL warm-up",
-    "vae_cyclical_annealing": "Cyclical annealing",
-    "vae_free_bits": "Free bits",
-    "bn_vae": "BN-VAE",
-    "lagging": "Lagging inference",
-    "pretraining": "Pretraining",
-    "delta_vae": "δ-VAE",
-    "info_vae": "InfoVAE",
-    "control_vae": "ControlVAE",
-    "guard": "Guard",
-    "information_guard": "InformationGuard",
-    "escape": "Encoder",
-    "escape_free_codes": "Free codes",
-    "escape_dead_network": "Dead network",
     "gradient_diagnostic": "RST, first steps",
-    "aligned_teacher": "Aligned teacher",
-    "random_label_teacher": "Random labels",
-    "shuffled_teacher": "Shuffled teacher",
     "log_variance_collapsed": "Collapsed log-variance",
     "log_variance_weak": "Weak log-variance",
     "log_variance_noisy_analytic": "Noisy analytic log-variance",

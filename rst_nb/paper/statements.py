@@ -22,7 +22,7 @@ from ..certificate import alignment_loss, certify, information
 from ..diagnostics import kl_by_dimension
 from ..information.posterior import Gaussian
 from ..path import code_cost, path_residual
-from ..training.witnesses import ViewSpec
+from ..training.core import ViewSpec
 from ..views import chain_rule, merge, smooth
 from ..witness import Witness
 

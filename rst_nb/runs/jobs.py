@@ -25,15 +25,13 @@ from ..records import Record, software
 from .migrations import adopt_checkpoint
 from ..teacher import Teacher
 from ..teacher.features import FEATURES
-from ..training.callbacks import Checkpoint, Progress
 from ..training.data import DATASETS, Loader, find_loader, load_data
 from ..training.data.splits import Data
 from ..training.devices import choose_device, describe
 from ..training.evaluation import Evaluation, Metrics
 from ..training.fitted import FittedModel
-from ..training.loop import Diverged
-from ..training.measurements import MEASUREMENTS
-from ..training.teacher_measurements import TEACHER_MEASUREMENTS
+from ..training.loop import Checkpoint, Diverged, Progress
+from ..training.measurements import MEASUREMENTS, TEACHER_MEASUREMENTS
 from ..training.trainer import build, train
 
 # %% ../../nbs/library/runs/01_jobs.ipynb #46de035b

@@ -10,15 +10,16 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
+from pydantic import Field
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..certificate import Array, check_teacher
-from ..errors import BadInput, at_least
+from ..errors import BadInput, Checked, Count, Index, Positive, Share
 from ..files import load_tensors, save_tensors
 from ..placement import as_the_caller_would, ignores_default_device
 from .mixture import Covariance, fit_mixture, log_joint
@@ -28,7 +29,7 @@ Features = Callable[[Tensor], Array]
 
 # %% ../../nbs/library/teacher/00_index.ipynb #309fe502
 @dataclass(frozen=True)
-class TeacherSpec:
+class TeacherSpec(Checked):
     """The settings of a teacher.
 
     Args:
@@ -47,19 +48,14 @@ class TeacherSpec:
     >>> TeacherSpec(components=10, dimensions=16)
     """
 
-    components: int = 50
-    dimensions: int = 32
+    components: Annotated[int, Field(ge=2)] = 50
+    dimensions: Count = 32
     whiten: bool = True
     projection: Literal["pca", "random"] = "pca"
     covariance: Covariance = "full"
-    temperature: float = 1.0
-    smoothing: float = 0.1
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        at_least(2, components=self.components)
-        at_least(1, dimensions=self.dimensions)
-        at_least(1e-9, temperature=self.temperature, smoothing=self.smoothing)
+    temperature: Positive = 1.0
+    smoothing: Annotated[Share, Field(gt=0)] = 0.1
+    seed: Index = 0
 
 # %% ../../nbs/library/teacher/00_index.ipynb #7de0414f
 def flatten(inputs: Tensor, features: Features | None = None) -> Tensor:

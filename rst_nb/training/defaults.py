@@ -8,11 +8,11 @@ __all__ = ['default_teacher', 'default_features', 'check_teacher_fits', 'setting
 # %% ../../nbs/library/training/14_defaults.ipynb #36e697e5
 from typing import Any
 
-from ..errors import BadInput
+from ..errors import BadInput, validated
 from ..teacher import TeacherSpec
+from .core import Settings
 from .data.form import Form
 from .data.splits import Data
-from .settings import Settings, validated
 
 # %% ../../nbs/library/training/14_defaults.ipynb #e73ae24d
 def default_teacher(rows: int, latent_dim: int, components: int | None = None) -> TeacherSpec:

@@ -20,12 +20,10 @@ from ..information.posterior import Gaussian, Posterior
 from ..path import path_residual
 from ..placement import ignores_default_device
 from ..probe import fit_probe
-from .curves import fixed_batch
+from .core import Split, Step, Trainee, chunk_rows
 from .data.splits import Data
-from .fitted import Trainee, chunk_rows
 from .loop import Batch, Diverged
-from .step import Split, Step
-from .trainer import all_targets, make_splits
+from .trainer import all_targets, fixed_batch, make_splits
 
 # %% ../../nbs/library/training/10_evaluation.ipynb #55062c3b
 Metrics = dict[str, bool | int | float]

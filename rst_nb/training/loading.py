@@ -13,17 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import BadInput, choose
+from ..errors import BadInput, choose, validated
 from ..files import DamagedFile, load_tensors
 from ..placement import ignores_default_device
 from ..teacher import Teacher, TeacherSpec
 from ..teacher.features import FEATURES
+from .core import Method, Settings
 from .data.form import Form
 from .devices import choose_device
 from .fitted import FittedModel
-from .methods.base import Method
 from .models import make_network
-from .settings import Settings, validated
 from ..views import from_labels
 
 # %% ../../nbs/library/training/15_loading.ipynb #749e94a6

@@ -17,7 +17,7 @@ from ..teacher import Teacher
 from .data.splits import Data
 from .evaluation import Evaluation
 from .loop import reseed
-from .methods.decoder import swap
+from .methods.rst import swap
 
 # %% ../../nbs/library/training/11_pictures.ipynb #c5b43c9d
 def as_images(rows: Tensor) -> Tensor:

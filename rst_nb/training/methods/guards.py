@@ -7,21 +7,15 @@ __all__ = ['guarded', 'InformationGuarded', 'GuardedView', 'Guarded']
 
 # %% ../../../nbs/library/training/methods/07_guards.ipynb #efa25398
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from ...errors import BadInput, choose
+from ...errors import BadInput, NonNegative, choose
 from ...guard import Guard, InformationGuard
 from ...information.latent import Latent
 from ...information.posterior import Posterior
-from .base import Method
+from ..core import Method, Step, Trainee, ViewWitness
 from .rst import total
-from ..step import Step
-from ..witnesses import ViewWitness
-
-if TYPE_CHECKING:
-    from rst_nb.training.fitted import Trainee
 
 # %% ../../../nbs/library/training/methods/07_guards.ipynb #7885f511
 def guarded(guard: nn.Module, term: Tensor, latent: Latent) -> Tensor:
@@ -35,16 +29,18 @@ class InformationGuarded(Method):
     "The ELBO with its KL term under an `InformationGuard`, which holds `target` nats in z."
 
     name: str = "information_guard"
-    target: float = 2.0
+    title = "InformationGuard"
+    dial = "target"
+    target: NonNegative = 2.0
     latents: tuple[str, ...] = ()
     capturable = False
 
-    def watched(self, model: "Trainee") -> tuple[str, ...]:
+    def watched(self, model: Trainee) -> tuple[str, ...]:
         "The latents that get a guard under their own name. A network's only latent needs none."
         every = tuple(model.network.latents)
         return self.latents or (every if len(every) > 1 else ())
 
-    def start(self, model: "Trainee", rows: list[Tensor]) -> None:
+    def start(self, model: Trainee, rows: list[Tensor]) -> None:
         for name in self.latents:
             choose(dict.fromkeys(model.network.latents, True), name, "latent")
         for key in [f"guard_{name}" for name in self.watched(model)] or ["guard"]:
@@ -66,7 +62,7 @@ class InformationGuarded(Method):
 class GuardedView(ViewWitness):
     "A view that predicts its teacher with the readout of a guard."
 
-    def __init__(self, model: "Trainee", rows: Tensor, guard: Guard) -> None:
+    def __init__(self, model: Trainee, rows: Tensor, guard: Guard) -> None:
         settings = model.settings
         super().__init__(settings.views[0], rows, settings.latent_dim, settings.gain)
         self.guards = [guard]  # In a list, so that its state is stored only once.
@@ -82,12 +78,14 @@ class Guarded(Method):
     "The ELBO plus the term of a `Guard`, which holds a margin of `target` nats on sampled z."
 
     name: str = "guard"
-    target: float = 1.0
+    title = "Guard"
+    dial = "target"
+    target: NonNegative = 1.0
     revision: int = 2
     capturable = False
     needs_teacher = True
 
-    def start(self, model: "Trainee", rows: list[Tensor]) -> None:
+    def start(self, model: Trainee, rows: list[Tensor]) -> None:
         if self.revision != Guarded.revision:
             raise BadInput(
                 f"The config asks for revision {self.revision} of the guard and this code has "

@@ -14,13 +14,11 @@ from torch import nn
 from ...errors import BadInput, choose
 from ..data.form import Form
 from .base import VAE, seeded
-from .conventional import ConventionalVAE
-from .hierarchical import HierarchicalVAE
-from .images import ConvVAE, bernoulli, squared_error
+from .images import ConventionalVAE, ConvVAE, bernoulli, squared_error
+from .layered import HierarchicalVAE, WorldModel
 from .own import OwnVAE
 from .text import LstmVAE, TransformerVAE
 from .vectors import SequenceVAE, VectorVAE
-from .world import WorldModel
 
 # %% ../../../nbs/library/training/models/00_index.ipynb #c35bbc67
 MODELS: dict[str, tuple[str, Callable[[Form, int], VAE]]] = {
