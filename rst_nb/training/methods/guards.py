@@ -64,7 +64,9 @@ class GuardedView(ViewWitness):
 
     def __init__(self, model: Trainee, rows: Tensor, guard: Guard) -> None:
         settings = model.settings
-        super().__init__(settings.views[0], rows, settings.latent_dim, settings.gain)
+        super().__init__(
+            settings.views[0], rows, settings.latent_dim, settings.gain, settings.basis
+        )
         self.guards = [guard]  # In a list, so that its state is stored only once.
 
     def log_prob(self, posterior: Posterior) -> Tensor:
