@@ -5,7 +5,6 @@ import re
 import shutil
 import string
 import subprocess
-from collections import Counter
 from importlib import import_module
 from pathlib import Path
 from statistics import mean
@@ -15,12 +14,11 @@ import pandas as pd
 import pytest
 
 from rst_nb.config import PROFILES, identity
-from rst_nb.paper.claims import EXPERIMENTS, THEORY, tally
+from rst_nb.paper.claims import EXPERIMENTS, compare, evidence, headline
 from rst_nb.paper.latex import as_latex
 from rst_nb.paper.names import readable
 from rst_nb.paper.remedy_runs import TUNED
-from rst_nb.paper.rule import compare
-from rst_nb.paper.statements import grid
+from rst_nb.paper.statements import judge_mathematics
 from rst_nb.paper.tables import paper_results
 from rst_nb.records import read_record
 from rst_nb.report import open_section
@@ -29,12 +27,18 @@ from rst_nb.runs.store import Store
 from tools import tune_remedies
 
 ROOT = Path(__file__).parent.parent
+TABLES = pd.read_csv(ROOT / "results/tables.csv")
 RESULTS = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
 
 
 @pytest.fixture(scope="module")
 def compared():
-    return compare(pd.read_csv(ROOT / "results/tables.csv"))
+    return compare(TABLES)
+
+
+@pytest.fixture(scope="module")
+def mathematics():
+    return judge_mathematics()
 
 
 def test_the_records_are_the_whole_paper_profile():
@@ -107,27 +111,33 @@ def margins(dataset, method):
     return len(records), [theirs["mean"].iloc[0], *ours]
 
 
-def test_every_number_in_the_readmes_results_is_the_records(compared):
+def test_every_number_in_the_readmes_results_is_the_records(mathematics):
     expected = []
     for dataset in ("cifar10", "cifar100", "fashion_mnist", "svhn", "tiny_imagenet200"):
         seeds, means = zip(
             *(margins(dataset, m) for m in ("vae", "rst_alpha_logit_prefit")), strict=True
         )
         expected += [str(min(seeds)), *(f"{value:.2f}" for row in means for value in row)]
-    theory, *others = tally(compared).values()
-    for count in (theory, sum(others, Counter())):
-        expected += [str(count[kind]) for kind in ("reproduced", "partly", "not reproduced")]
-    assert re.findall(r"(?<![\w-])-?\d+(?:\.\d+)?", RESULTS) == expected, "run: make figures"
+    before, counts, after = RESULTS.partition(headline(TABLES, mathematics))
+    assert counts, "run: make figures"
+    assert re.findall(r"(?<![\w-])-?\d+(?:\.\d+)?", before + after) == expected, "run: make figures"
 
 
-def test_the_verdict_page_shows_todays_verdicts(compared):
+def test_the_main_result_holds_as_the_pages_say():
+    assert all(claim.holds(evidence(TABLES)) for claim in EXPERIMENTS["The main result"])
+
+
+def test_the_verdict_page_shows_todays_verdicts(mathematics):
     cells = nbformat.read(ROOT / "nbs/results/verdicts.ipynb", 4).cells
     shown = "".join(o.data.get("text/markdown", "") for c in cells for o in c.get("outputs", ()))
-    verdicts = {claim.text: claim.verdict(grid()) for claim in THEORY}
-    verdicts |= {c.text: c.verdict(compared) for group in EXPERIMENTS.values() for c in group}
-    lines = re.findall(r"(?m)^\| (.+?) \*\(.*\*\*(.+)\*\*", shown)
-    assert dict(lines) == verdicts, "run: make figures"
-    assert f"{compared['complete'].sum()} of the paper's {len(compared)} values" in shown
+    claims, compared = [c for group in EXPERIMENTS.values() for c in group], evidence(TABLES)
+    holds = {row.text.lower(): row.holds for row in mathematics.itertuples()}
+    holds |= {claim.text.lower(): claim.holds(compared) for claim in claims}
+    agrees = {c.text.lower(): c.numbers_agree(compared) for c in claims if c.comparable}
+    lines = re.findall(r"(?m)^\| \*\*(\w+)\*\*.*?\| (.+?) \| (.+?) \*\(", shown.lower())
+    assert {text: word == "yes" for word, _, text in lines} == holds, "run: make figures"
+    assert {text: "yes" in word for _, word, text in lines if "**" in word} == agrees
+    assert headline(TABLES, mathematics) in shown
     assert "?" not in shown, "a value that the page quotes is missing from tables.csv"
 
 

@@ -1,22 +1,29 @@
-"""Rebuild the tables, figures, notebook outputs and README results from `results/records`."""
+"""Rebuild the tables, figures, notebook outputs and README results from `results/records`.
+
+`python -m tools.publish real_collapse verdicts` executes only those pages. The two CSV files and the
+README are always rebuilt whole.
+"""
 
 import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import nbformat
 import pandas as pd
 
-from rst_nb.paper.claims import tally
+from rst_nb.errors import choose
+from rst_nb.paper.claims import compare, headline
 from rst_nb.paper.names import readable
-from rst_nb.paper.rule import Verdict, compare
 from rst_nb.paper.sections.teacher_search import DATASETS
+from rst_nb.paper.statements import judge_mathematics
 from rst_nb.paper.tables import markdown_table
+from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, execute_notebook, notebook
 from rst_nb.runs.workers import default_jobs
 
@@ -35,7 +42,7 @@ def keep_outputs(executed: Path, path: Path) -> None:
 
 
 def readme_results(tables: pd.DataFrame) -> str:
-    """The main margins, and the count of each verdict."""
+    """The main margins, and the headline counts."""
     compared, lines = compare(tables), []
     margins = compared.query("table in ['table_8', 'table_9'] and metric == 'margin'")
     for dataset in DATASETS:
@@ -45,43 +52,50 @@ def readme_results(tables: pd.DataFrame) -> str:
         seeds = rows["seeds"].astype(int).min()
         lines.append([readable(dataset), seeds, *(f"{mean:.2f}" for mean in means)])
     columns = [f"{m}: {source}" for m in ("VAE", "RST") for source in ("paper", "train", "test")]
-    theory, *others = tally(compared).values()
-    counts = {"Mathematics": theory, "Experiments": sum(others, Counter[Verdict]())}
-    kinds: list[Verdict] = ["reproduced", "partly", "not reproduced"]
-    verdicts = [[name, *(count[kind] for kind in kinds)] for name, count in counts.items()]
-    return "\n\n".join(
-        [
-            markdown_table(dict.fromkeys(["Data set", "Seeds", *columns], 3), lines),
-            markdown_table(
-                dict.fromkeys(["Claims about", *map(str.capitalize, kinds)], 3), verdicts
-            ),
-        ]
-    )
+    margins_table = markdown_table(dict.fromkeys(["Data set", "Seeds", *columns], 3), lines)
+    return f"{margins_table}\n\n{headline(tables, judge_mathematics())}"
 
 
-def rebuild(out: Path) -> None:
-    """Execute the sections, and then the pages that read across them."""
-    shutil.copytree(ROOT / "results/records", out / "records")
-    command = ["reproduce", "--profile", "paper", "--no-train", "--out", str(out)]
-    subprocess.run(
-        [Path(sys.executable).with_name("rst"), *command], check=True, stdout=subprocess.PIPE
-    )
+def write_tables(out: Path) -> None:
+    """Write every section's rows of `tables.csv` and `sources.csv`, with no notebook."""
+    for name in SECTIONS:
+        module = import_module(f"rst_nb.paper.sections.{name}")
+        if hasattr(module, "observations"):
+            section = open_section(name, module.runs, out=out)
+            section.publish(module.observations(section))
+
+
+def execute(paths: Sequence[Path], out: Path) -> None:
+    """Execute the sections among these pages, and then those that read across the sections."""
+    if sections := [path.stem for path in paths if path.stem in SECTIONS]:
+        command = ["reproduce", *sections, "--profile", "paper", "--no-train", "--out", str(out)]
+        subprocess.run(
+            [Path(sys.executable).with_name("rst"), *command], check=True, stdout=subprocess.PIPE
+        )
+    others = [path for path in paths if path in PAGES]
     with ThreadPoolExecutor(default_jobs("cpu")) as threads:
-        done = threads.map(partial(execute_notebook, parameters={"out": str(out)}), PAGES)
+        done = threads.map(partial(execute_notebook, parameters={"out": str(out)}), others)
         if failures := list(filter(None, done)):
             sys.exit("\n".join(failures))
 
 
-def main() -> None:
-    """Replace the published files, once everything has run."""
+def main(names: Sequence[str]) -> None:
+    """Replace the published files of the named pages, or of all, once everything has run."""
+    pages = {path.stem: path for path in [*map(notebook, SECTIONS), *PAGES]}
+    paths = [choose(pages, name, "page") for name in names or pages]
     shutil.rmtree(out := ROOT / "out/published", ignore_errors=True)
-    rebuild(out)
+    shutil.copytree(ROOT / "results/records", out / "records")
+    write_tables(out)
+    execute(paths, out)
     for name, folder in {"figures": ROOT / "figures", "latex": ROOT / "results/latex"}.items():
-        shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(out / name, folder)
+        for pattern in [f"{page}_*" for page in names] or ["*"]:
+            for stale in folder.glob(pattern):
+                stale.unlink()
+        for fresh in (out / name).glob("*"):
+            shutil.copy(fresh, folder)
     for name in ("tables.csv", "sources.csv"):
         shutil.copy(out / name, ROOT / "results")
-    for path in [*map(notebook, SECTIONS), *PAGES]:
+    for path in paths:
         keep_outputs(out / "notebooks" / path.name, path)
     results, readme = readme_results(pd.read_csv(out / "tables.csv")), ROOT / "README.md"
     text = re.sub(
@@ -91,4 +105,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
