@@ -1,7 +1,7 @@
 """Rebuild the tables, figures, notebook outputs and README results from `results/records`.
 
-`python -m tools.publish real_collapse verdicts` executes only those pages. The two CSV files and the
-README are always rebuilt whole.
+`python -m tools.publish real_collapse verdicts` executes only those pages. The two CSV files
+and the README are always rebuilt whole.
 """
 
 import re
