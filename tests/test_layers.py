@@ -10,10 +10,16 @@ from torch.testing import assert_close
 
 from rst_nb.errors import BadInput
 from rst_nb.training import fit, load
-from rst_nb.training.core import Settings, Step
+from rst_nb.training.core import Settings, Step, ViewSpec
 from rst_nb.training.data import load_data
 from rst_nb.training.evaluation import Evaluation
-from rst_nb.training.measurements import audit_by_part, bounds, log_weights, prediction
+from rst_nb.training.measurements import (
+    audit_by_part,
+    bounds,
+    log_weights,
+    prediction,
+    rollout_margins,
+)
 from rst_nb.training.models.base import seeded
 from rst_nb.training.models.layered import HierarchicalVAE, WorldModel
 from rst_nb.training.trainer import build, fixed_batch, train
@@ -178,6 +184,23 @@ def test_fit_encode_decode_sample_save_and_load(data, settings, latent, tmp_path
 def test_what_needs_one_latent_is_refused(options, message):
     with pytest.raises(BadInput, match=message):
         fit(DIGITS.train["inputs"][:100], model="hierarchical", progress=False, **options)
+
+
+def test_a_witness_on_a_later_state_sees_its_frame_except_in_a_rollout():
+    views = tuple(
+        ViewSpec(name, name, "logits", start, start + 8)
+        for name, start in {"motion_3": 16, "motion_6": 40}.items()
+    )
+    settings = WORLD.changed(method="rst", views=views, alignment_weight=50, steps=150, monitors=())
+    model, splits = build(settings, CLIPS, None)
+    train(model, splits)
+    run = Evaluation(model, CLIPS, splits)
+    assert run.metrics()[0]["margin_motion_6"] > 0
+    inputs, before = run.test.split.inputs, rollout_margins(run)
+    inputs[:, 3:] = 0
+    assert rollout_margins(run) == before
+    inputs[:, 2] = 0
+    assert rollout_margins(run)["motion_3"] != before["motion_3"]
 
 
 def test_the_pairs_of_frames_are_those_of_the_published_records():

@@ -31,7 +31,7 @@ from rst_nb.errors import (
     choose,
     validated,
 )
-from ..information.posterior import Gaussian, Posterior
+from ..information.posterior import Categorical, Gaussian, Posterior
 from ..teacher import Teacher
 from .data.form import Form
 from .devices import mixed_precision
@@ -42,7 +42,7 @@ from ..witness import Basis, Witness
 log = logging.getLogger("rst_nb")
 
 # %% ../../nbs/library/training/03_core.ipynb #478c10dc
-Statistic = Literal["mean", "log_variance", "joint"]
+Statistic = Literal["mean", "log_variance", "joint", "logits"]
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,11 @@ class ViewSpec(Checked):
         block = slice(self.start, self.stop)
         if self.statistic == "mean":
             return posterior.expectation()[:, block]
-        if not isinstance(posterior, Gaussian):
-            raise BadInput(f"Only a Gaussian posterior has the statistic {self.statistic!r}.")
+        if self.statistic == "logits" and isinstance(posterior, Categorical):
+            centred = posterior.log_prob - posterior.log_prob.mean(2, keepdim=True)
+            return centred.flatten(1)[:, block]
+        if self.statistic == "logits" or not isinstance(posterior, Gaussian):
+            raise BadInput(f"This kind of posterior has no statistic {self.statistic!r}.")
         mean, log_variance = posterior.mean[:, block], posterior.log_variance[:, block]
         if self.statistic == "log_variance":
             return log_variance
@@ -152,8 +155,14 @@ class Step:
         return torch.cat([latent.kl().mean(0) for latent in self.inference.latents.values()])
 
     @cached_property
+    def all_latents(self) -> Posterior:
+        "The posteriors of all latents side by side, which is what the witnesses read."
+        several = len(self.model.network.latents) > 1
+        return self.inference.side_by_side() if several else self.posterior
+
+    @cached_property
     def log_probs(self) -> list[Tensor]:
-        return [view.log_prob(self.posterior) for view in self.model.views]
+        return [view.log_prob(self.all_latents) for view in self.model.views]
 
 # %% ../../nbs/library/training/03_core.ipynb #6e337e69
 Loss = Callable[[Step], Tensor]
@@ -287,12 +296,13 @@ class Settings(Checked):
 # %% ../../nbs/library/training/03_core.ipynb #a9b991c3
 def check_latents(settings: Settings, network: VAE) -> None:
     "Refuse what needs a single latent, on a network with several."
-    if len(network.latents) > 1 and (settings.views or settings.method.needs_one_latent):
+    reads_all = any(view.stop is None for view in settings.views)
+    if len(network.latents) > 1 and (reads_all or settings.method.needs_one_latent):
         reshaping = ", ".join(name for name, each in METHODS.items() if each.needs_one_latent)
         raise BadInput(
-            f"The model {settings.model!r} has several latents, so it takes no teacher, nor "
-            f"{reshaping}. Use a method such as vae or information_guard, with no components or "
-            "views."
+            f"The model {settings.model!r} has several latents, so it takes no teacher for all of "
+            f"them, nor {reshaping}. Give each view a start and a stop, or use a method such as "
+            "vae or information_guard with no components."
         )
 
 # %% ../../nbs/library/training/03_core.ipynb #3b82b78e

@@ -31,7 +31,7 @@ Metrics = dict[str, bool | int | float]
 
 @dataclass(frozen=True)
 class Encoded:
-    "A whole split: the encoder's posteriors, a sample of all latents, and the ELBO's terms."
+    "A whole split: the posteriors of all latents, a sample of them, and the ELBO's terms."
 
     split: Split
     posterior: Posterior
@@ -58,7 +58,7 @@ def encode(model: Trainee, split: Split) -> Encoded:
             Step(model, split, Batch(rows, noise, whole.progress)),
             len(rows) / len(whole.rows),
         )
-        posteriors.append(step.posterior)
+        posteriors.append(step.all_latents)
         samples.append(step.z)
         loss += float(step.reconstruction) * share
         kl += float(step.kl_by_dimension.double().sum()) * share

@@ -6,8 +6,8 @@
 __all__ = ['MEASUREMENTS', 'NEED_A_VIEW', 'TEACHER_MEASUREMENTS', 'probe_matrix', 'on_both_splits', 'decoder_route', 'code_use',
            'audits', 'mutual_information', 'aggregate', 'landing', 'hierarchy', 'variances', 'log_ratio', 'log_weights',
            'bounds', 'likelihood', 'drawn', 'examples', 'valid_share', 'valid_molecules', 'as_distribution',
-           'noise_for', 'audit_by_part', 'rollouts', 'prediction', 'predicted_frames', 'components', 'search',
-           'path_curve', 'variance_toy']
+           'noise_for', 'audit_by_part', 'world_model', 'rollouts', 'prediction', 'predicted_frames', 'rollout_margins',
+           'components', 'search', 'path_curve', 'variance_toy']
 
 # %% ../../nbs/library/training/12_measurements.ipynb #41a3e828
 import math
@@ -276,11 +276,17 @@ def audit_by_part(run: Evaluation) -> dict[str, dict[str, Any]]:
     return {name: {key: getattr(part, key) for key in kept} for name, part in report.parts.items()}
 
 # %% ../../nbs/library/training/12_measurements.ipynb #7968f13e
+def world_model(run: Evaluation) -> WorldModel:
+    "The run's network, if it predicts frames."
+    if not isinstance(network := run.model.network, WorldModel):
+        raise BadInput("Only the model 'world' predicts frames.")
+    return network
+
+
 @torch.no_grad()
 def rollouts(run: Evaluation, rows: int) -> tuple[Tensor, Tensor, int]:
     "The first test clips, the mean of 16 rollouts of each, and how many frames those saw."
-    if not isinstance(network := run.model.network, WorldModel):
-        raise BadInput("Only the model 'world' predicts frames.")
+    network = world_model(run)
     x, first, seen = run.test.split.inputs[:rows], run.test.posterior[:rows], network.frames // 2
     total = torch.zeros_like(x, dtype=torch.float32)
     for noise in noise_for(run, 16, len(x)):
@@ -307,6 +313,15 @@ def predicted_frames(run: Evaluation) -> bytes:
     x, predicted, _ = rollouts(run, 3)
     return picture([clip[:, None] for pair in zip(x, predicted, strict=True) for clip in pair])
 
+# %% ../../nbs/library/training/12_measurements.ipynb #4163c981
+def rollout_margins(run: Evaluation) -> dict[str, float]:
+    "Each view's margin on the test clips, when the model sees only the first half of each."
+    network, test = world_model(run), run.test
+    seen = test.split.inputs[:, : network.frames // 2]
+    states = network.unroll(seen, test.posterior, noise_for(run, len(seen))).side_by_side()
+    views = zip(run.model.views, test.targets, strict=True)
+    return {view.spec.name: certify(rows, view.log_prob(states)).margin for view, rows in views}
+
 # %% ../../nbs/library/training/12_measurements.ipynb #174ee338
 def components(run: Evaluation) -> int:
     "How many components the first view's teacher has."
@@ -317,7 +332,10 @@ MEASUREMENTS: dict[str, Callable[[Evaluation], Any]] = {
     **{each.__name__: each for each in (reconstructions, samples, probe_matrix, block_swaps)},
     **{each.__name__: each for each in (audits, mutual_information, variances, components)},
     **{each.__name__: each for each in (likelihood, examples, valid_molecules)},
-    **{each.__name__: each for each in (audit_by_part, prediction, predicted_frames)},
+    **{
+        each.__name__: each
+        for each in (audit_by_part, prediction, predicted_frames, rollout_margins)
+    },
     **{
         each.__name__: on_both_splits(each)
         for each in (decoder_route, code_use, aggregate, landing, hierarchy)

@@ -48,7 +48,7 @@ def moving_shapes(count: int, generator: Generator) -> Columns:
 
 # %% ../../../nbs/library/training/data/08_toys.ipynb #ce450c5d
 def shape_clips(count: int, generator: Generator) -> Columns:
-    "Clips of six frames, labelled with their `object`."
+    "Clips of six frames, labelled with their `object`, and the moves `motion_2` to `motion_6`."
     kind = torch.randint(3, (count,), generator=generator)
     start = torch.randint(10, (count, 1, 2), generator=generator)
     drawn = torch.randint(4, (count, 5), generator=generator)
@@ -56,7 +56,10 @@ def shape_clips(count: int, generator: Generator) -> Columns:
     moves = 2 * torch.tensor(HEADINGS)[drawn.gather(1, (turns * torch.arange(5)).cummax(1).values)]
     unfolded = torch.cat([start, moves], 1).cumsum(1)
     centres = 12 - (unfolded % 18 - 9).abs()  # Folded back at the walls, which are 9 apart.
-    return {"inputs": draw_shapes(kind, centres, 3, 16), "object": kind}
+    steps = centres.diff(dim=1)[:, :, None] // 2
+    motions = (steps == torch.tensor([*HEADINGS, (0, 0)])).all(3).int().argmax(2)
+    labels = {f"motion_{frame}": motion for frame, motion in enumerate(motions.unbind(1), 2)}
+    return {"inputs": draw_shapes(kind, centres, 3, 16), "object": kind, **labels}
 
 # %% ../../../nbs/library/training/data/08_toys.ipynb #35218f00
 def synthetic_risk(count: int, generator: Generator) -> Columns:

@@ -57,7 +57,7 @@ class BlockRST(RST):
 # %% ../../../nbs/library/training/methods/01_rst.ipynb #2518ce33
 def witnessed(step: Step) -> Tensor:
     "What the first view's witness reads."
-    return step.model.views[0].spec.read(step.posterior)
+    return step.model.views[0].spec.read(step.all_latents)
 
 
 def to_anchors(step: Step) -> Tensor:

@@ -116,8 +116,9 @@ class WorldModel(VAE):
     def encode(self, x: Tensor) -> Posterior:
         return as_categorical(self.guess(functional.silu(self.see(x[:, 0].flatten(1) / 255))))
 
-    def unroll(self, x: Tensor, first: Posterior, noise: Tensor) -> Inference:
-        "Infer the states of the frames in `x`, and draw those of any later ones from the prior."
+    def unroll(self, x: Tensor, posterior: Posterior, noise: Tensor) -> Inference:
+        "From `posterior`'s first state, infer those of the frames in `x`, and predict the rest."
+        first = posterior.map(lambda log_prob: log_prob[:, : self.start.shape[1] // CLASSES])
         noises, seen = noise.chunk(self.frames, 1), self.see(x[:, 1:].flatten(2) / 255).unbind(1)
         samples, memory, priors, posteriors = [first.sample(noises[0])], None, [], []
         for step, own in enumerate(noises[1:]):
