@@ -94,6 +94,16 @@ def test_rows_are_matched_by_name(tmp_path):
     assert found["labels"].tolist() == NAMES.tolist()
 
 
+@pytest.mark.parametrize("key", ["indices", "given"])
+def test_a_first_column_of_distinct_codes_is_never_dropped(tmp_path, key):
+    codes = pd.DataFrame(np.c_[RANDOM.permutation(1024)[:120], np.full((120, 3), 7)])
+    posterior = {"indices": pd.Series(NUMBERS).to_csv()}
+    with pytest.raises(BadInput, match="column 1 may be row names or data"):
+        read(tmp_path, **posterior | {key: codes.to_csv(header=False, index=False)})
+    for text in (codes.to_csv(), codes.to_csv(index=False), named(codes).to_csv(index=False)):
+        assert read(tmp_path, **posterior | {key: text})[key].tolist() == codes.to_numpy().tolist()
+
+
 FRAME, LABELS = named(pd.DataFrame(MU)), pd.Series(NAMES, name="kind")
 SHUFFLED, TWICE = LABELS.sample(frac=1, random_state=0), [CELLS[1], *CELLS[1:]]
 BY_CELL = LABELS.set_axis(TWICE)[::-1]
@@ -127,18 +137,18 @@ def test_a_file_replaces_a_pickled_key_unopened(tmp_path):
     ("files", "reason"),
     [
         ({"labels": SHUFFLED.to_csv()}, "another order"),
-        ({"labels": LABELS[1:].to_csv(index=False)}, "119 rows .its data start on line 2"),
-        ({"labels": pd.Series(NAMES[1:]).to_csv(index=False)}, "119 rows .its data start on"),
+        ({"labels": LABELS[1:].to_csv(index=False)}, "119 rows.*labels.csv.: .* on line 2"),
+        ({"labels": pd.Series(NAMES[1:]).to_csv(index=False)}, "119 rows.*labels.csv.: its"),
         ({"labels": LABELS.mask(LABELS.index == 50).to_csv()}, "line 52 has no value"),
-        ({"mu": FRAME.mask(MU[110, 1] == FRAME).to_csv()}, "line 112, column 3 is empty"),
-        ({"mu": FRAME.assign(V2=np.nan).to_csv()}, "line 2, column 4 is empty"),
-        ({"mu": FRAME.to_csv(header=False).replace(str(MU[0, 1]), "?")}, "line 1, column 3"),
+        ({"mu": FRAME.mask(MU[110, 1] == FRAME).to_csv()}, "line 112, column 'V1' is empty"),
+        ({"mu": FRAME.assign(V2=np.nan).to_csv()}, "line 2, column 'V2' is empty"),
+        ({"mu": FRAME.to_csv(header=False).replace(str(MU[0, 1]), "?")}, "line 1 .* column 3"),
         ({"mu": FRAME.to_csv().replace(str(MU[3, 1]), "\x1b[2J")}, r"'\\x1b\[2J'"),
         ({"mu": FRAME.to_csv().replace(str(MU[3, 1]), "1.5,2.5")}, "line 5 has a value"),
         ({"mu": FRAME.to_csv().replace(str(MU[110, 1]), "1.5,2.5")}, "line 112"),
-        ({"mu": FRAME.assign(kind=NUMBERS).to_csv()}, "column 5 holds whole numbers"),
+        ({"mu": FRAME.assign(kind=NUMBERS).to_csv()}, "column 'kind' holds whole numbers"),
         ({"mu": FRAME.set_axis([*range(40)] * 3).to_csv(header=False)}, "whole numbers"),
-        ({"mu": FRAME.assign(kind=NAMES).to_csv()}, "'B cell', not a finite number"),
+        ({"mu": FRAME.assign(kind=NAMES).to_csv()}, "'B cell', not a number"),
         ({"mu": FRAME.to_csv() + "Total,1.5,2.5,3.5\n"}, "line 122 looks like a total"),
         ({"mu": pd.concat([FRAME, FRAME.sum().to_frame().T]).to_csv(index=False)}, "a total"),
         ({"mu": FRAME.to_csv(index=False), "labels": SHUFFLED.to_csv()}, "another order"),
@@ -149,8 +159,8 @@ def test_a_file_replaces_a_pickled_key_unopened(tmp_path):
         ({"labels": INCOME.map("{:,.2f}".format).to_csv()}, "thousands mark"),
         ({"x": "a;b\n" + "987;1\n1.001;2\n" * 60}, "'1.001' may be for thousands"),
         ({"x": "a\tb\n" + "1,001\t2\n" * 120}, "'1,001' may be for thousands"),
-        ({"groups": pd.DataFrame({"id": NAMES, "f": [1, 2] * 60}).to_csv()}, "columns 2 and 3"),
-        ({"mu": "a,b\n"}, "nothing but row numbers or names"),
+        ({"groups": pd.DataFrame({"id": NAMES, "f": [1, 2] * 60}).to_csv()}, "'id' and column 'f'"),
+        ({"mu": "a,b\n"}, "fewer than two rows"),
         ({"mu": "\n"}, "empty"),
     ],
 )
@@ -261,7 +271,7 @@ def test_gzip_parquet_and_safetensors():
         ("a.pt", "torch.load"),
         ("a.h5ad", "read_h5ad"),
         ("a.xlsx", "read_excel"),
-        ("a.safetensors", "no safetensors file"),
+        ("a.safetensors", "a.safetensors.* header"),
         ("a.parquet", "a.parquet"),
         ("a.csv.gz", "a.csv.gz"),
     ],

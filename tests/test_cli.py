@@ -88,7 +88,7 @@ def test_bad_input_gets_one_line_and_status_2(capsys, arguments, cause):
 
 
 def test_a_crash_is_not_a_verdict(capsys, monkeypatch):
-    monkeypatch.setattr("rst_nb.audit.files.audit_files", lambda *_: 1 / 0)
+    monkeypatch.setattr("rst_nb.audit.files.audit_files", lambda *_, **__: 1 / 0)
     assert run(["audit", "codes.npz"]) == 3
     output = capsys.readouterr()
     assert output.out == "" and "ZeroDivisionError" in output.err

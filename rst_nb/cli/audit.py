@@ -58,11 +58,19 @@ def audit_command(
     The exit status is 0 for certified, 1 for another verdict or too few nats, and 2 for bad input.
     """
     from rst_nb.audit.files import audit_files
-    from rst_nb.errors import at_least
+    from rst_nb.audit.report import report_suffix
+    from rst_nb.errors import BadInput, at_least
 
     at_least(0, **{"--min-nats": min_nats or 0})
     paths = {key: path for key, path in files.items() if path is not None}
-    report = audit_files(archive, paths, delta, seed, save_to, codebook_size)
+    if save_to is not None:
+        report_suffix(save_to)
+        if save_to.exists() and any(p and p.samefile(save_to) for p in [archive, *paths.values()]):
+            raise BadInput(f"The report would overwrite an input, {str(save_to)!r}.")
+    sizes = {} if codebook_size is None else {"codebook_size": codebook_size}
+    report = audit_files(archive, paths, delta=delta, seed=seed, **sizes)
+    if save_to is not None:
+        report.save(save_to)
     click.echo(report.to_json() if as_json else report)
     if short := min_nats is not None and report.lower_bound < min_nats:
         click.echo(

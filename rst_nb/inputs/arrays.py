@@ -36,7 +36,7 @@ def check_size(shape: tuple[int, ...], item_bytes: int, name: str) -> None:
     ]:
         if amount > limit:
             raise BadInput(
-                f"{name} has {amount:,} {unit}, over the limit of {limit:,}: audit a sample of it."
+                f"{name} has {amount:,} {unit}, over the limit of {limit:,}: use a sample of it."
             )
 
 
@@ -71,6 +71,8 @@ def as_array(values: Values, name: str) -> Rows:
         tensor = values.detach().cpu().to_dense()
         narrow = tensor.is_floating_point() and tensor.element_size() < 4
         values = (tensor.float() if narrow else tensor).numpy()
+    elif np.ma.is_masked(values):
+        raise BadInput(f"{name} has masked values: fill them in, or leave out their rows.")
     try:
         if is_batches(values):
             values = np.concatenate([as_array(batch, name) for batch in values])
@@ -79,6 +81,9 @@ def as_array(values: Values, name: str) -> Rows:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise BadInput(f"{name} must be one array, with rows of equal length.") from error
+    if array.dtype == object and array.ndim == 0:
+        kind = type(values).__name__
+        raise BadInput(f"{name} must be an array, a tensor or a data frame, not {kind}.")
     if array.size == 0:
         raise BadInput(f"{name} must be an array with one row for each input, not {array.shape}.")
     check_size(array.shape, array.itemsize, name)

@@ -167,7 +167,7 @@ def column_names(headings: Rows, body: Rows, numbers: Rows) -> list[Hashable]:
 
 def title(name: Hashable) -> str:
     "A column as a message calls it."
-    return f"column {name + 1}" if isinstance(name, int) else f"column {name!r}"
+    return f"column {name + 1}" if isinstance(name, int | np.integer) else f"column {name!r}"
 
 # %% ../../nbs/library/inputs/04_tables.ipynb #bfb03608
 THOUSANDS = r"-?[1-9]\d{0,2}[.,]\d{3}"
@@ -292,13 +292,11 @@ def read_parquet(path: Path) -> pd.DataFrame:
 # %% ../../nbs/library/inputs/04_tables.ipynb #948be28a
 def read_spelled(path: Path, rows: int | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
     "The table in a file, and the same with its cells as they were spelled: 01 and not 1."
-    if path.suffix.lower() in PARQUET:
-        with reading(path):
-            frame = read_parquet(path)
-        return frame, frame
-    text = read_text(path)
     with reading(path):
-        return parse_table(text, rows)
+        if path.suffix.lower() in PARQUET:
+            frame = read_parquet(path)
+            return frame, frame
+        return parse_table(read_text(path), rows)
 
 
 def read_table(path: Path, rows: int | None = None) -> pd.DataFrame:
