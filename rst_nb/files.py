@@ -10,6 +10,7 @@ __all__ = ['FORMAT', 'write_atomically', 'DamagedFile', 'check_format', 'save_te
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,17 @@ from .placement import ignores_default_device
 # %% ../nbs/library/10_files.ipynb #53b05841
 def write_atomically(path: Path, content: bytes) -> None:
     "Write `content` to `path`, or leave `path` as it was."
+    path = path.expanduser().resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:
+        partial.touch(0o600 if path.exists() else 0o666)
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -67,7 +72,7 @@ def load_tensors(
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     "The tensors and details that `save_tensors` stored. Processes share `mapped` tensors' memory."
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path.expanduser(), "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
@@ -91,4 +96,4 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
 
 def cache_folder() -> Path:
     "Where decoded data sets are kept."
-    return Path(os.environ.get("RST_CACHE") or Path.home() / ".cache" / "rst-nb")
+    return Path(os.environ.get("RST_CACHE") or "~/.cache/rst-nb").expanduser()

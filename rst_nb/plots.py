@@ -8,6 +8,7 @@ __all__ = ['PALETTE', 'BLUE', 'ORANGE', 'GREEN', 'RED', 'PURPLE', 'BROWN', 'PINK
 
 # %% ../nbs/library/12_plots.ipynb #db07f93b
 import io
+import math
 
 import seaborn as sns
 from matplotlib import rc_context
@@ -29,7 +30,7 @@ def panels(
     """
     sns.set_theme("paper", "whitegrid", "colorblind", font="DejaVu Sans")
     columns = max(1, min(count, columns))
-    lines = max(1, -(-count // columns))
+    lines = max(1, math.ceil(count / columns))
     figure = Figure((width * columns, height * lines), layout="constrained")
     return figure, [figure.add_subplot(lines, columns, index + 1) for index in range(count)]
 

@@ -15,11 +15,10 @@ import pytest
 
 from rst_nb.config import PROFILES, identity
 from rst_nb.paper.claims import EXPERIMENTS, compare, evidence, headline
-from rst_nb.paper.latex import as_latex
 from rst_nb.paper.names import readable
 from rst_nb.paper.remedy_runs import TUNED
 from rst_nb.paper.statements import judge_mathematics
-from rst_nb.paper.tables import paper_results
+from rst_nb.paper.tables import as_latex, paper_results
 from rst_nb.records import read_record
 from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, configs_of

@@ -299,3 +299,22 @@ def test_a_diverged_run_is_named_and_never_averaged(folder, executed):
     assert executed == [wild] and set(section.summary["seeds"]) == {1}
     with pytest.raises(RuntimeError, match=r"digits-rst-seed1-\w+ failed: Diverged"):
         section.finish()
+
+
+def test_saving_again_keeps_a_files_permissions_and_a_link_to_it(tmp_path, digits):
+    path, link = tmp_path / "teacher", tmp_path / "link"
+    path.touch(0o600)
+    link.symlink_to(path)
+    for target in (path, link):
+        digits[1].save(target)
+        assert path.stat().st_mode & 0o777 == 0o600
+    assert link.is_symlink() and Teacher.load(path).spec == digits[1].spec
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, digits):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    digits[1].save("~/teacher")
+    assert Teacher.load("~/teacher").spec == digits[1].spec
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert Store("~/out").folder == tmp_path / "home/out"

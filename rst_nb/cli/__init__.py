@@ -6,6 +6,7 @@
 __all__ = ['rst', 'run', 'main']
 
 # %% ../../nbs/library/cli/00_index.ipynb #c5b206cd
+import io
 import sys
 import traceback
 from collections.abc import Sequence
@@ -31,9 +32,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
         return int(rst.main(arguments, "rst", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
-    except (BadInput, OSError, click.ClickException) as error:
-        reason = error.format_message() if isinstance(error, click.ClickException) else error
-        click.echo(f"Error: {reason}", err=True)
+    except click.ClickException as error:
+        click.echo(f"Error: {error.format_message()}", err=True)
+    except (BadInput, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
     except click.Abort:
         click.echo("Interrupted. Finished runs are kept.", err=True)
         return 130
@@ -44,5 +46,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main() -> None:
-    "The `rst` command."
+    "The `rst` command. A character that the terminal's encoding lacks is printed as an escape."
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run())

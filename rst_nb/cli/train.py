@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .options import FOLDER, data_dir_option, device_option, refuse_if_nothing_ran, status
+from rst_nb.cli.reproduce import (
+    FOLDER,
+    data_dir_option,
+    device_option,
+    refuse_if_nothing_ran,
+    status,
+)
 from ..errors import BadInput
 
 if TYPE_CHECKING:

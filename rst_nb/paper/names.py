@@ -115,6 +115,6 @@ def readable(key: object) -> str:
     if (text := str(key)) in NAMES:
         return NAMES[text]
     for pattern, layout in PATTERNS.items():
-        if found := re.fullmatch(pattern, text):
-            return layout.format(*map(readable, found.groups()))
+        if match := re.fullmatch(pattern, text):
+            return layout.format(*map(readable, match.groups()))
     return text

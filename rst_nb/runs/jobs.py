@@ -40,6 +40,7 @@ class Environment:
     """Where the data is, which device to use, where checkpoints go, and whether to show progress.
 
     `loaders` carries data sets that were given an id in one process to the workers in others.
+    With a `fingerprint`, any other copy of the data is refused.
     """
 
     data_dir: str | Path | None = None
@@ -47,6 +48,7 @@ class Environment:
     checkpoints: Path | None = None
     progress: bool = False
     loaders: Mapping[str, Loader] = field(default_factory=dict)
+    fingerprint: str | None = None
 
 
 def open_data(config: Config, where: Environment) -> Data:
@@ -59,7 +61,7 @@ def open_data(config: Config, where: Environment) -> Data:
     loader = find_loader(config.dataset, config.reading, {**DATASETS, **where.loaders})
     return load_data(loader, where.data_dir, config.rows)
 
-
+# %% ../../nbs/library/runs/01_jobs.ipynb #2bf14542
 class DataUnavailable(BadInput):
     "A worker cannot open data that the batch has already opened."
 
@@ -67,9 +69,12 @@ class DataUnavailable(BadInput):
 def reopen_data(config: Config, where: Environment) -> Data:
     "The config's data, on the worker that got its job."
     try:
-        return open_data(config, where)
+        data = open_data(config, where)
     except (BadInput, OSError) as error:
         raise DataUnavailable(str(error)) from error
+    if where.fingerprint not in (None, data.fingerprint):
+        raise BadInput(f"The {config.dataset} data changed, or differs between workers.")
+    return data
 
 
 def data_fingerprint(config: Config, where: Environment) -> str:
@@ -77,11 +82,10 @@ def data_fingerprint(config: Config, where: Environment) -> str:
     return open_data(config, where).fingerprint
 
 
-def fit_teacher(config: TeacherConfig, where: Environment) -> tuple[Teacher, str]:
-    "The teacher, and the fingerprint of the data that it was fitted on."
+def fit_teacher(config: TeacherConfig, where: Environment) -> Teacher:
+    "The teacher that `config` describes."
     data, features = reopen_data(config, where), FEATURES[config.features].function
-    teacher = Teacher.fit(data.train["inputs"], config.teacher, features, where.progress)
-    return teacher, data.fingerprint
+    return Teacher.fit(data.train["inputs"], config.teacher, features, where.progress)
 
 # %% ../../nbs/library/runs/01_jobs.ipynb #b67230ab
 @dataclass(frozen=True)
@@ -97,9 +101,9 @@ class Result:
 def measure(record: Record, table: Mapping[str, Callable[..., Any]], *subject: Any) -> Result:
     "Take the config's measurements that `record` lacks. Those that are pictures become files."
     held = {*record.measurements, *(file.removesuffix(".png") for file in record.files)}
-    found = {key: table[key](*subject) for key in record.config.measurements if key not in held}
-    numbers = {key: value for key, value in found.items() if not isinstance(value, bytes)}
-    pictures = {f"{key}.png": value for key, value in found.items() if key not in numbers}
+    taken = {key: table[key](*subject) for key in record.config.measurements if key not in held}
+    numbers = {key: value for key, value in taken.items() if not isinstance(value, bytes)}
+    pictures = {f"{key}.png": value for key, value in taken.items() if key not in numbers}
     return Result(replace(record, measurements=record.measurements | numbers), pictures)
 
 
@@ -107,7 +111,7 @@ def measure_stored(record: Record, model: FittedModel, where: Environment) -> Re
     "Add measurements to a finished run, from its stored `model`."
     data = reopen_data(record.config, where)
     run = Evaluation(model.to(choose_device(where.device)), data)
-    return measure(replace(record, data_fingerprint=data.fingerprint), MEASUREMENTS, run)
+    return measure(record, MEASUREMENTS, run)
 
 # %% ../../nbs/library/runs/01_jobs.ipynb #4d8cd5b8
 def run_teacher(record: Record, data: Data, teacher: Teacher) -> Result:
@@ -130,7 +134,8 @@ def run_teacher(record: Record, data: Data, teacher: Teacher) -> Result:
 def run_model(record: Record, data: Data, teacher: Teacher | None, where: Environment) -> Result:
     "Train, evaluate and measure."
     config, folder = record.run, where.checkpoints or cache_folder() / "checkpoints"
-    adopt_checkpoint(config, data.fingerprint, checkpoint := folder / f"{record.name}.safetensors")
+    checkpoint = folder / f"{record.name}.safetensors"
+    adopt_checkpoint(config, data.fingerprint, checkpoint)
     model, splits = build(config, data, teacher, choose_device(where.device))
     try:
         bars = [Progress(label(config))] if where.progress else []
