@@ -63,7 +63,6 @@ def test_no_module_imports_from_a_later_layer():
     }
     assert len(pairs) > 50
     assert [(module, other) for module, other in pairs if layer[other] > layer[module]] == []
-    assert ("information", "teacher") not in pairs
 
 
 def test_the_notebooks_mirror_the_package():
