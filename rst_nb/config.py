@@ -20,8 +20,7 @@ from .errors import BadInput, Checked, at_least, choose, validated
 from .teacher import TeacherSpec
 from .teacher.features import FEATURES
 from .training.core import Settings
-from .training.data import DATASETS, find_loader, load_data
-from .training.data.corpora import CORPORA
+from .training.data import DATASETS, DataSet, find_loader, load_data
 from .training.data.folders import as_size
 from .training.data.hub import HUB
 from .training.data.own import Reading
@@ -128,6 +127,8 @@ LATER_DEFAULTS = [("reading", None), ("basis", "helmert")]
 def digest(options: Mapping[str, Any]) -> str:
     "A short hash."
     kept = dict(option for option in options.items() if option not in LATER_DEFAULTS)
+    if "reading" in kept and kept["reading"]["labels"] is None:
+        kept["reading"] = {key: value for key, value in kept["reading"].items() if key != "labels"}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]
 
 
@@ -146,16 +147,21 @@ def teacher_of(config: Config) -> TeacherConfig | None:
 PICTURES = ("reconstructions", "samples")
 
 
-def own_config(dataset: str | Path, **options: Any) -> RunConfig:
-    "A run on the data at a path, or under an id that a user added, with the `options` of `fit`."
-    path = Path(dataset).expanduser()
-    dataset = str(
-        path.resolve() if dataset not in DATASETS and dataset and path.exists() else dataset
-    )
-    size = as_size(options.pop("size", None))
-    reading = Reading(options.pop("channels", None), size, options.pop("tokens", None))
-    data = load_data(find_loader(dataset, reading))
-    settings, teacher = settings_for(data, **options)
+def own_config(
+    dataset: str | Path, data_dir: str | Path | None = None, **options: Any
+) -> RunConfig:
+    "A run on the data at a path or under an id, with the `options` and the defaults of `fit`."
+    dataset, entry = str(dataset), DATASETS.get(dataset) if isinstance(dataset, str) else None
+    if isinstance(entry, DataSet):
+        options.setdefault("model", entry.model)
+    if entry is None and dataset and (path := Path(dataset).expanduser()).exists():
+        dataset = str(path.resolve())
+    asked = {key: options.pop(key, None) for key in vars(Reading())}
+    if not isinstance(asked["labels"], str | None):
+        raise BadInput("A config holds no data: give labels= as the name of a column.")
+    reading = Reading(**asked | {"size": as_size(asked["size"])})
+    data = load_data(find_loader(dataset, reading), data_dir)
+    settings, teacher = settings_for(data, "label" if reading.labels else "mixture", **options)
     return RunConfig(
         **vars(settings),
         dataset=dataset,
@@ -165,14 +171,11 @@ def own_config(dataset: str | Path, **options: Any) -> RunConfig:
         measurements=("examples",) if data.form.vocabulary else PICTURES,
     )
 
-# %% ../nbs/library/30_config.ipynb #c29fceea
+# %% ../nbs/library/30_config.ipynb #968c2ff3
 def usual_model(dataset: str) -> str:
-    "The network that the sections train on one of our data sets."
-    if dataset in HUB and HUB[dataset].shape[0] == 3:
-        return "conv_gaussian"
-    if dataset == "strings" or dataset.removesuffix("_validation") in CORPORA:
-        return "lstm"
-    return {"synthetic_risk": "mlp", "sequences": "autoregressive"}.get(dataset, "conv_bernoulli")
+    "The network that a data set's entry names. A bare loader is taken for one of grey images."
+    entry = DATASETS.get(dataset)
+    return entry.model if isinstance(entry, DataSet) else "conv_bernoulli"
 
 # %% ../nbs/library/30_config.ipynb #9aa2c30c
 @dataclass(frozen=True)

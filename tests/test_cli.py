@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info
 
 from rst_nb import reproduce, teacher
 from rst_nb.cli import run
-from rst_nb.cli.train import requested_config
+from rst_nb.cli.train import new_config
 from rst_nb.paper.sections import stress_test
 from rst_nb.report import open_section
 
@@ -95,7 +95,7 @@ def test_a_crash_is_not_a_verdict(capsys, monkeypatch):
 
 
 def test_a_generated_data_set_gets_the_views_of_its_section():
-    config = requested_config(None, {"dataset": "moving_shapes", "method": "block_rst"})
+    config = new_config({"dataset": "moving_shapes", "method": "block_rst"}, None)
     assert [view.name for view in config.views] == ["object", "speed"]
 
 

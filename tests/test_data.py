@@ -20,6 +20,7 @@ from PIL import Image
 from rst_nb.errors import BadInput
 from rst_nb.training.data import hub, load_data
 
+REVISIONS = {each.repository: each.revision for each in hub.HUB.values()}
 SHADES = [10, 120, 250]
 CONVERTED = "c" * 40  # The commit of a corpus's Parquet copy.
 
@@ -98,7 +99,7 @@ class MockHub(BaseHTTPRequestHandler):
         repository, _, rest = self.path.removeprefix("/datasets/").partition("/resolve/")
         revision, _, name = rest.partition("/")
         path = self.server.folder / repository / name
-        if not (path.is_file() and revision == hub.REVISIONS.get(repository, CONVERTED)):
+        if not (path.is_file() and revision == REVISIONS.get(repository, CONVERTED)):
             return self.send_error(404)
         content = path.read_bytes()
         self.send_response(200)

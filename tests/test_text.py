@@ -15,12 +15,11 @@ import torch
 from rst_nb.audit import audit
 from rst_nb.cli import run
 from rst_nb.errors import BadInput
+from rst_nb.inputs.text import END
 from rst_nb.training import fit, load
 from rst_nb.training.data import load_data
 from rst_nb.training.data.corpora import CORPORA, Corpus, from_corpus, topic_strings
-from rst_nb.training.data.form import restore
 from rst_nb.training.data.own import Reading, own_data
-from rst_nb.training.data.text import END
 from rst_nb.training.models.text import LstmVAE, TransformerVAE
 
 STRINGS = topic_strings(1500, np.random.default_rng(0))
@@ -67,18 +66,24 @@ def test_rst_keeps_the_topic_of_strings_and_the_model_survives_saving():
 def test_every_form_of_the_same_strings_becomes_the_same_tokens():
     sentences = ["Zoë sat down", "it rained", "it sat"]
     Path("a.TXT").write_bytes("\r\n\r\n".join(f" {s} " for s in sentences).encode("utf-8-sig"))
-    forms = ["a.TXT", np.array(sentences), pd.Series(sentences), pd.DataFrame({"s": sentences})]
+    Path("b.txt").write_bytes("\n".join(sentences).encode("cp1252"))
+    forms = [
+        "a.TXT",
+        "b.txt",
+        np.array(sentences),
+        pd.Series(sentences),
+        pd.DataFrame({"s": sentences}),
+    ]
     for x in forms:
         data = own_data(x, hold_out=False)
-        assert restore(data.form, data.train["inputs"]) == sentences and data.form.shape == (4,)
+        assert data.form.restore(data.train["inputs"]) == sentences and data.form.shape == (4,)
     assert own_data(sentences, Reading(tokens="characters"), hold_out=False).form.shape == (13,)
 
 
 @pytest.mark.parametrize(
     ("x", "options", "cause"),
     [
-        ("empty.txt", {}, "must have rows"),
-        ("latin.txt", {}, r"latin\.txt.*utf-8"),
+        ("empty.txt", {}, "one row for each input"),
         (["a", math.nan], {}, "Row 1"),
         (["same"] * 50, {}, "Every row"),
         (["a" * 5000, "b"], {}, "over the limit"),
@@ -90,7 +95,7 @@ def test_every_form_of_the_same_strings_becomes_the_same_tokens():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_text_is_named(x, options, cause):
-    Path("empty.txt").write_text("\n"), Path("latin.txt").write_bytes("café\nthé".encode("cp1252"))
+    Path("empty.txt").write_text("\n")
     with pytest.raises(BadInput, match=cause):
         quick(x, steps=1, **options)
 
@@ -113,7 +118,7 @@ def write_corpus(name, **splits):
 
 
 def held_out(data):
-    return restore(data.form, data.test["inputs"])
+    return data.form.restore(data.test["inputs"])
 
 
 def test_tuning_never_sees_the_test_split():
@@ -122,11 +127,11 @@ def test_tuning_never_sees_the_test_split():
     assert held_out(load_data("ptb_validation", ".")) == ["a a", "b b"]
 
     write_corpus("moses", train=STRINGS[:90], test=STRINGS[90:100])
-    small = Corpus("katielink/moses", "SMILES", sample=60)
+    small = Corpus("MOSES", "katielink/moses", "SMILES", sample=60)
     test, validation = (from_corpus(small, split, Path()) for split in ("test", "validation"))
     assert torch.equal(test.train["inputs"], validation.train["inputs"])
     assert set(held_out(test)) == set(STRINGS[90:100])
-    trained = restore(test.form, test.train["inputs"])
+    trained = test.form.restore(test.train["inputs"])
     assert sorted(trained + held_out(validation)) == sorted(STRINGS[:90])
 
 

@@ -105,6 +105,11 @@ class Images(Form):
         "The value that the network sees as 255."
         return self.offset[0] + 255 * self.scale[0]
 
+    @property
+    def has_16_bits(self) -> bool:
+        "Whether a file of these images needs more than a byte for each value."
+        return self.dtype == "uint16" or self.brightest > 255.5
+
     def to_network(self, values: Tensor) -> Tensor:
         "The network's inputs for a user's `values`, on their device. Bytes may stay bytes."
         values = channels_first(values, self.channels)

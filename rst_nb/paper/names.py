@@ -8,26 +8,11 @@ __all__ = ['DATASET_NAMES', 'METHOD_NAMES', 'METRIC_NAMES', 'WORDS', 'NAMES', 'P
 # %% ../../nbs/library/paper/05_names.ipynb #41bd5160
 import re
 
+from ..training.data import DATASETS, DataSet
 from ..training.methods import METHODS
 
-# %% ../../nbs/library/paper/05_names.ipynb #cf77da8c
-DATASET_NAMES = {
-    "cifar10": "CIFAR-10",
-    "cifar100": "CIFAR-100",
-    "fashion_mnist": "Fashion-MNIST",
-    "svhn": "SVHN",
-    "tiny_imagenet200": "Tiny-ImageNet-200",
-    "mnist": "MNIST",
-    "digits": "Digits",
-    "ptb": "Penn Treebank",
-    "moses": "MOSES",
-    "moving_shapes": "Moving shapes",
-    "shape_clips": "Clips of moving shapes",
-    "binary_mnist": "Black-and-white MNIST",
-    "synthetic_risk": "Synthetic risk",
-    "sequences": "Synthetic sequences",
-    "strings": "Generated strings",
-}
+# %% ../../nbs/library/paper/05_names.ipynb #a412cd98
+DATASET_NAMES = {name: each.title for name, each in DATASETS.items() if isinstance(each, DataSet)}
 
 # %% ../../nbs/library/paper/05_names.ipynb #f66396f2
 METHOD_NAMES = {

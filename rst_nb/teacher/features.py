@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import normalize, resize
 
+from ..inputs.text import count_tokens
 from . import Features
 
 # %% ../../nbs/library/teacher/03_features.ipynb #4de1a198
@@ -41,8 +42,7 @@ def edges(images: Tensor) -> Tensor:
 # %% ../../nbs/library/teacher/03_features.ipynb #b15f44cd
 def text_counts(tokens: Tensor) -> Tensor:
     "The logarithm of one more than the count of each of the commonest tokens: (rows, 511)."
-    counts = torch.zeros(len(tokens), 512, device=tokens.device)
-    return counts.scatter_(1, tokens.long().clamp(max=511), 1, reduce="add")[:, 1:].log1p()
+    return count_tokens(tokens.clamp(max=511), 512)[:, 1:]
 
 # %% ../../nbs/library/teacher/03_features.ipynb #3d0b6cdc
 @dataclass(frozen=True)

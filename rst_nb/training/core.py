@@ -32,8 +32,8 @@ from rst_nb.errors import (
     validated,
 )
 from ..information.posterior import Categorical, Gaussian, Posterior
+from ..inputs.form import Form
 from ..teacher import Teacher
-from .data.form import Form
 from .devices import mixed_precision
 from .loop import Batch, descend
 from .models.base import VAE, Inference

@@ -50,6 +50,8 @@ from ..witness import Witness
 def view_rows(spec: ViewSpec, data: Data, teacher: Teacher | None) -> list[Tensor]:
     "One view's teacher rows, for each split."
     splits = data.splits.values()
+    if spec.source == "teacher":
+        return [choose(split, "teacher", "column") for split in splits]
     if spec.source not in ("mixture", "uncertainty"):
         labels = [choose(split, spec.source, "label column") for split in splits]
     elif teacher is None:
@@ -98,6 +100,7 @@ def build(
         scale = alpha_star(rows[0], settings.path_margin, relative=settings.path_margin_is_relative)
     count = sum(len(split["inputs"]) for split in data.splits.values())
     model = FittedModel(settings, data.form, network, deepcopy(teacher), rows, count, scale)
+    model.labels = data.labels
     settings.method.start(model, rows)
     return model.to(device), make_splits(model, data, targets)
 

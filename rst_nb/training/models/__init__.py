@@ -7,16 +7,18 @@ __all__ = ['MODELS', 'make_network']
 
 # %% ../../../nbs/library/training/models/00_index.ipynb #3c2f0edc
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import nn
 
 from ...errors import BadInput, choose
-from ..data.form import Form
+from ...inputs.columns import Table
+from ...inputs.form import Form
 from .base import VAE, seeded
 from .images import ConventionalVAE, ConvVAE, bernoulli, squared_error
 from .layered import HierarchicalVAE, WorldModel
-from .own import OwnVAE
+from .own import OwnVAE, of_numbers
 from .text import LstmVAE, TransformerVAE
 from .vectors import SequenceVAE, VectorVAE
 
@@ -28,7 +30,7 @@ MODELS: dict[str, tuple[str, Callable[[Form, int], VAE]]] = {
     "autoregressive": ("images", lambda f, d: SequenceVAE(f.network_shape, d)),
     "hierarchical": ("images", lambda f, d: HierarchicalVAE(f.network_shape, d)),
     "world": ("images", lambda f, d: WorldModel(f.network_shape, d)),
-    "mlp": ("a table", lambda f, d: VectorVAE(f.network_shape, d)),
+    "mlp": ("a table", lambda f, d: VectorVAE(cast(Table, f).widths, d)),
     "lstm": ("text", lambda f, d: LstmVAE(f.shape[0], len(f.vocabulary), d)),
     "transformer": ("text", lambda f, d: TransformerVAE(f.shape[0], len(f.vocabulary), d)),
 }
@@ -43,17 +45,15 @@ def make_network(
     decoder: nn.Module | None = None,
 ) -> VAE:
     "The named network with seeded weights, and a user's modules in place of its halves."
-    if form.vocabulary and not encoder is decoder is None:
-        raise BadInput("Your own encoder and decoder are for images and tables, and not for text.")
-    if encoder is not None and decoder is not None:
-        return OwnVAE(form, latent_dim, encoder, decoder, None)
-    kind, make = choose(MODELS, name, "model")
-    if kind != form.kind:
-        raise BadInput(f"The model {name!r} takes {kind}, and this data is {form.kind}.")
-    with seeded(seed, 3):
-        network = make(form, latent_dim)
-    if encoder is None and decoder is None:
-        return network
-    if len(network.latents) > 1:
-        raise BadInput(f"The model {name!r} has several latents, and takes no module of yours.")
-    return OwnVAE(form, latent_dim, encoder, decoder, network)
+    rest = None
+    if encoder is None or decoder is None:
+        kind, make = choose(MODELS, name, "model")
+        if kind != form.kind:
+            raise BadInput(f"The model {name!r} takes {kind}, and this data is {form.kind}.")
+        with seeded(seed, 3):
+            rest = make(form, latent_dim)
+        if encoder is None and decoder is None:
+            return rest
+        if len(rest.latents) > 1:
+            raise BadInput(f"The model {name!r} has several latents, and takes no module of yours.")
+    return OwnVAE(of_numbers(form), latent_dim, encoder, decoder, rest)

@@ -14,7 +14,7 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..data.text import END, PADDING
+from ...inputs.text import END, PADDING
 from .base import GaussianVAE, Head
 
 # %% ../../../nbs/library/training/models/05_text.ipynb #02b2b6a3
