@@ -934,6 +934,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                'rst_nb/inputs/tables.py'),
                                       'rst_nb.inputs.tables.find_separator': ( 'library/inputs/tables.html#find_separator',
                                                                                'rst_nb/inputs/tables.py'),
+                                      'rst_nb.inputs.tables.has_fractions': ( 'library/inputs/tables.html#has_fractions',
+                                                                              'rst_nb/inputs/tables.py'),
                                       'rst_nb.inputs.tables.has_name': ('library/inputs/tables.html#has_name', 'rst_nb/inputs/tables.py'),
                                       'rst_nb.inputs.tables.heads_words': ( 'library/inputs/tables.html#heads_words',
                                                                             'rst_nb/inputs/tables.py'),

@@ -310,6 +310,18 @@ def test_one_table_with_everything():
         ]
 
 
+def test_numbered_columns_pair_up_in_any_order():
+    mu, logvar = pd.DataFrame(MU).add_prefix("mu_"), pd.DataFrame(LOGVAR).add_prefix("logvar_")
+    mu.join(logvar.iloc[:, ::-1]).to_csv("a.csv")
+    assert found("a.csv")["logvar"].tolist() == LOGVAR.tolist()
+
+
+def test_a_rare_first_label_is_no_second_header(tmp_path):
+    labels = LABELS.mask(LABELS.index == 0, "rare")
+    arrays = read(tmp_path, mu=FRAME.to_csv(), labels=labels.to_csv(index=False))
+    assert arrays["labels"].tolist() == labels.tolist()
+
+
 @pytest.mark.parametrize("names", ["None a b", "NA EU AS", "1.1 1.10 2", "01 1 2", "True False x"])
 def test_labels_are_neither_merged_nor_missing(tmp_path, names):
     labels = pd.Series(np.array(names.split())[NUMBERS], name="label")

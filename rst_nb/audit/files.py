@@ -142,13 +142,15 @@ def gather(found: Gathered, path: Path, key: str | None, given: Collection[str])
 # %% ../../nbs/library/audit/32_files.ipynb #6b80b8b7
 def gather_table(found: Gathered, path: Path, key: str | None, given: Collection[str]) -> None:
     "Add the arrays of a table, and the names of its rows."
-    # These load pandas, which an archive does not need.
+    import pandas as pd  # An archive does not need it.
+
     from rst_nb.audit.columns import as_argument, id_columns, row_names, stem
     from rst_nb.inputs.tables import read_spelled, title
 
     rows = len(np.atleast_1d(found.arrays[found.first])) if found.first else None
     frame, spelled = read_spelled(path, rows)
-    stems = frame.columns.groupby(frame.columns.map(stem))
+    in_order = pd.Index(sorted(frame, key=lambda name: (len(str(name)), name)))  # 9 before 10
+    stems = in_order.groupby(in_order.map(stem))
     keys = set(map(key_of, stems)) - {None}
     if key is None or (len(keys) > 1 and {"mu", key} <= keys):
         ids = [name for name in id_columns(frame, None) if not key_of(stem(name))]

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'SAMPLE_LINES', 'SPACED', 'NUMBER', 'MISSING', 'MISSING_NUMBER', 'MOST_HEADINGS', 'THOUSANDS', 'TOTAL',
            'GROUPED', 'SLIP_SHARE', 'ROW_NAME', 'find_separator', 'split_cells', 'matches', 'sample', 'to_numbers',
-           'is_among', 'numbers_the_columns', 'heads_words', 'count_headings', 'column_names', 'title', 'check_marks',
-           'check_two_columns', 'check_rows', 'has_name', 'as_words', 'with_types', 'parse_table', 'read_parquet',
-           'read_spelled', 'read_table', 'row_name_columns']
+           'has_fractions', 'is_among', 'numbers_the_columns', 'heads_words', 'count_headings', 'column_names', 'title',
+           'check_marks', 'check_two_columns', 'check_rows', 'has_name', 'as_words', 'with_types', 'parse_table',
+           'read_parquet', 'read_spelled', 'read_table', 'row_name_columns']
 
 # %% ../../nbs/library/inputs/04_tables.ipynb #6586b704
 import csv
@@ -97,6 +97,11 @@ def to_numbers(cells: Rows) -> Rows:
     return np.asarray(plain.cast(pa.float64())).reshape(cells.shape)
 
 
+def has_fractions(numbers: Rows) -> bool:
+    "Whether any of the `numbers` lies between two whole ones."
+    return bool((numbers > np.floor(numbers)).any())
+
+
 def is_among(cells: Rows, words: list[str]) -> Rows:
     "Which of the `cells` are one of the `words`."
     return matches(cells, "|".join(words))
@@ -115,7 +120,7 @@ def numbers_the_columns(cells: Rows, numbers: Rows, surplus: int | None) -> bool
         return False
     if cells[0, 0] == "" or np.isnan(below).all() or surplus == 1:
         return True
-    return surplus != 0 and bool((below % 1 > 0).any() or list(names[:3]) == [0, 1, 2])
+    return surplus != 0 and (has_fractions(below) or list(names[:3]) == [0, 1, 2])
 
 
 def heads_words(cells: Rows, surplus: int | None) -> bool:
@@ -140,7 +145,7 @@ def count_headings(cells: Rows, numbers: Rows, rows: int | None) -> int:
         if not numeric.any():
             if rows is None and not has_header:
                 surplus = 1  # By convention, a table has a header.
-            is_heading = heads_words(cells[top:], surplus)
+            is_heading = (not has_header or bool(surplus)) and heads_words(cells[top:], surplus)
         elif has_header:
             is_heading = words > 0 and values == 0
         else:
@@ -156,7 +161,7 @@ def column_names(headings: Rows, body: Rows, numbers: Rows) -> list[Hashable]:
     names = list(max(headings[::-1], key=lambda row: len(set(row) - {""}), default=[]))
     width = (sample(body) != "").any(0).sum()
     if width > 1 and names[width - 1 : width] == [""]:
-        could_name_rows = len(set(body[:, 0])) == len(body) and not (numbers[:, 0] % 1 > 0).any()
+        could_name_rows = len(set(body[:, 0])) == len(body) and not has_fractions(numbers[:, 0])
         names = ["", *names[:-1]] if could_name_rows and all(names[: width - 1]) else []
     if not names:
         return list(range(body.shape[1]))
@@ -241,7 +246,7 @@ def with_types(cells: pd.DataFrame, numbers: Rows) -> pd.DataFrame:
     "The `cells`, with each column as whole numbers, fractions, booleans or text."
     texts, is_word = cells.to_numpy(), np.isnan(numbers)
     is_word[is_word] = ~is_among(texts[is_word], MISSING_NUMBER)
-    is_whole = (numbers % 1 == 0).all(0)
+    is_whole = (numbers == numbers.round()).all(0)
     is_whole[is_whole] = matches(texts[:, is_whole], r"[-+]?\d{1,18}").all(0)
     is_text = is_word.any(0)
     is_fraction = ~is_whole & ~is_text
@@ -317,7 +322,7 @@ def row_name_columns(frame: pd.DataFrame) -> list[Hashable]:
         if ROW_NAME.fullmatch(str(name)):
             return True
         if column.dtype.kind in "iuf":
-            return bool(column.iloc[0] % 1 == 0 and (np.diff(column) == 1).all())
+            return bool(column.diff().iloc[1:].eq(1).all() and column.iloc[0] % 1 == 0)
         return column.dtype.kind == "O" and column.is_unique
 
     return [name for name, column in frame.items() if names_rows(name, column)]
