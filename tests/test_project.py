@@ -31,7 +31,7 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
 
 LAYERS = [
     "errors certificate witness path views diagnostics probe constraints",
-    "files archives plots placement",
+    "files plots placement",
     "inputs",
     "teacher",
     "information",

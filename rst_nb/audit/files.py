@@ -142,15 +142,15 @@ def gather(found: Gathered, path: Path, key: str | None, given: Collection[str])
 # %% ../../nbs/library/audit/32_files.ipynb #6b80b8b7
 def gather_table(found: Gathered, path: Path, key: str | None, given: Collection[str]) -> None:
     "Add the arrays of a table, and the names of its rows."
-    import pandas as pd  # An archive does not need it.
-
+    # These load pandas, which an archive does not need.
     from rst_nb.audit.columns import as_argument, id_columns, row_names, stem
     from rst_nb.inputs.tables import read_spelled, title
 
     rows = len(np.atleast_1d(found.arrays[found.first])) if found.first else None
     frame, spelled = read_spelled(path, rows)
-    in_order = pd.Index(sorted(frame, key=lambda name: (len(str(name)), name)))  # 9 before 10
-    stems = in_order.groupby(in_order.map(stem))
+    stems: dict[str, list[str]] = {}
+    for name in sorted(map(str, frame), key=lambda name: (len(name), name)):  # 9 before 10
+        stems.setdefault(stem(name), []).append(name)
     keys = set(map(key_of, stems)) - {None}
     if key is None or (len(keys) > 1 and {"mu", key} <= keys):
         ids = [name for name in id_columns(frame, None) if not key_of(stem(name))]
@@ -159,7 +159,7 @@ def gather_table(found: Gathered, path: Path, key: str | None, given: Collection
         columns = {key: stems[name] for key, name in chosen.items()}
     else:
         ids = id_columns(frame, key)
-        columns = {key: frame.columns.drop(ids)}
+        columns = {key: list(frame.columns.drop(ids))}
     for key, kept in columns.items():
         found.arrays[key] = as_argument(frame[kept], spelled[kept], key)
     notes = [f"its data start on line {frame.index[0]}"] if frame.index[0] > 1 else []
@@ -196,7 +196,7 @@ def drop_misfits(found: Gathered, first: Rows) -> None:
 # %% ../../nbs/library/audit/32_files.ipynb #36842ff3
 def pair_rows(found: Gathered, first: str) -> None:
     "Check the arrays' lengths, and put those that name their rows in one order."
-    arrays = {key: found.arrays[key] for key in KEYS if np.ndim(found.arrays.get(key))}
+    arrays = {key: found.arrays[key] for key in KEYS if np.ndim(found.arrays.get(key, 0))}
     for key, array in arrays.items():
         broadcasts = key in (*SPREADS, "codebook_size") or "prior" in key
         if len(array) != len(arrays[first]) and not broadcasts:

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'SAMPLE_LINES', 'SPACED', 'NUMBER', 'MISSING', 'MISSING_NUMBER', 'MOST_HEADINGS', 'THOUSANDS', 'TOTAL',
-           'GROUPED', 'SLIP_SHARE', 'ROW_NAME', 'find_separator', 'split_cells', 'matches', 'sample', 'to_numbers',
-           'has_fractions', 'is_among', 'numbers_the_columns', 'heads_words', 'count_headings', 'column_names', 'title',
-           'check_marks', 'check_two_columns', 'check_rows', 'has_name', 'as_words', 'with_types', 'parse_table',
-           'read_parquet', 'read_spelled', 'read_table', 'row_name_columns']
+           'GROUPED', 'SLIP_SHARE', 'find_separator', 'split_cells', 'matches', 'sample', 'to_numbers', 'has_fractions',
+           'is_among', 'numbers_the_columns', 'heads_words', 'count_headings', 'column_names', 'title', 'check_marks',
+           'check_two_columns', 'check_rows', 'has_name', 'as_words', 'with_types', 'parse_table', 'read_parquet',
+           'read_spelled', 'read_table']
 
 # %% ../../nbs/library/inputs/04_tables.ipynb #6586b704
 import csv
@@ -41,7 +41,7 @@ def find_separator(lines: list[str]) -> str:
         widths = Counter(map(len, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
         width, count = widths.most_common(1)[0]
         if width > 1:
-            votes[separator] = count
+            votes[separator] = count / widths.total()
     if votes:
         return max(votes, key=lambda separator: votes[separator])
     return " " if all(map(SPACED.fullmatch, lines[len(lines) // 2 :])) else ";"
@@ -246,14 +246,14 @@ def with_types(cells: pd.DataFrame, numbers: Rows) -> pd.DataFrame:
     "The `cells`, with each column as whole numbers, fractions, booleans or text."
     texts, is_word = cells.to_numpy(), np.isnan(numbers)
     is_word[is_word] = ~is_among(texts[is_word], MISSING_NUMBER)
-    is_whole = (numbers == numbers.round()).all(0)
-    is_whole[is_whole] = matches(texts[:, is_whole], r"[-+]?\d{1,18}").all(0)
+    is_whole = ((numbers == numbers.round()) & (abs(numbers) < 2**63)).all(0)
+    is_whole[is_whole] = matches(texts[:, is_whole], r"[-+]?\d+").all(0)
     is_text = is_word.any(0)
     is_fraction = ~is_whole & ~is_text
     parts = [
         pd.DataFrame(numbers[:, is_fraction], cells.index, cells.columns[is_fraction]),
         pd.DataFrame(texts[:, is_whole].astype(np.int64), cells.index, cells.columns[is_whole]),
-        *(as_words(cells.iloc[:, c], is_word[:, c]) for c in np.flatnonzero(is_text)),
+        *(as_words(cells.iloc[:, c], is_word[:, c]) for c in map(int, np.flatnonzero(is_text))),
     ]
     return pd.concat(parts, axis=1)[cells.columns]
 
@@ -310,19 +310,3 @@ def read_table(path: Path, rows: int | None = None) -> pd.DataFrame:
     Missing cells are NaN. Give the number of `rows` if another file has shown it.
     """
     return read_spelled(path, rows)[0]
-
-# %% ../../nbs/library/inputs/04_tables.ipynb #b58f49ae
-ROW_NAME = re.compile(r"unnamed: [\d.]+|index|level_\d+|id|row([ _.]?(names?|number|id))?", re.I)
-
-
-def row_name_columns(frame: pd.DataFrame) -> list[Hashable]:
-    "The columns of `frame` that name its rows."
-
-    def names_rows(name: Hashable, column: "pd.Series[Any]") -> bool:
-        if ROW_NAME.fullmatch(str(name)):
-            return True
-        if column.dtype.kind in "iuf":
-            return bool(column.diff().iloc[1:].eq(1).all() and column.iloc[0] % 1 == 0)
-        return column.dtype.kind == "O" and column.is_unique
-
-    return [name for name, column in frame.items() if names_rows(name, column)]
