@@ -122,6 +122,7 @@ def label(config: Config) -> str:
 
 # Older formats lack these settings. A hash leaves them out, so that stored files keep their names.
 LATER_DEFAULTS = [("reading", None), ("basis", "helmert")]
+LATER_DEFAULTS += [("per_dimension", None), ("dimensions", None)]
 
 
 def digest(options: Mapping[str, Any]) -> str:

@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['Value', 'Count', 'Index', 'Positive', 'NonNegative', 'Share', 'BadInput', 'refused', 'choose', 'at_least',
-           'converters', 'converted', 'Checked', 'validated']
+           'converters', 'converted', 'Checked', 'validated', 'warn_user']
 
 # %% ../nbs/library/00_errors.ipynb #3a74c830
+import inspect
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -96,3 +98,11 @@ def validated(kind: type[Value], values: Mapping[str, Any]) -> Value:
     "A dataclass of this `kind` from those of the `values` that are its fields."
     names = [name for name in converters(kind) if name in values]
     return kind(**{name: converted(kind, name, values[name]) for name in names})
+
+# %% ../nbs/library/00_errors.ipynb #07c522a4
+def warn_user(message: str, category: type[Warning] = UserWarning) -> None:
+    "Warn, from the innermost frame that is outside this library and torch."
+    frame, depth = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("rst_nb", "torch"):
+        frame, depth = frame.f_back, depth + 1
+    warnings.warn(message, category, stacklevel=depth)

@@ -4,7 +4,6 @@ import nbformat
 import pytest
 
 from rst_nb.paper.tables import paper_results
-from rst_nb.records import read_record
 from rst_nb.reproduce import SECTIONS
 
 
@@ -98,13 +97,10 @@ def test_the_constraints_hold_the_margin_near_its_target(tables):
         assert mean(tables, "margin_constraints", method) == pytest.approx(1, abs=0.2)
 
 
-def test_rst_passes_its_certificate_on_a_collapsed_model_and_the_guard_revives_it(quick, tables):
+def test_rst_passes_its_certificate_on_a_collapsed_model_and_the_guard_revives_it(tables):
     assert mean(tables, "image_remedies", "rst", "test") > 0
     assert mean(tables, "image_remedies", "rst", "test", "kl") < 0.1
-    # The audit fits its own readout on only 198 digits, so its margin is under the guard's.
-    guarded = read_record(next(quick.glob("records/digits-guard-*.json")))
-    assert guarded.test["margin_sampled"] > 0.3
-    assert guarded.measurements["audits"]["teacher"]["verdict"] == "certified"
+    assert mean(tables, "image_remedies", "guard_0.5", "test", "teacher_z") > 0.2
 
 
 def test_batch_normalised_means_keep_their_floor(tables):

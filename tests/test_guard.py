@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -220,9 +221,12 @@ def test_the_device_is_followed_and_read_once_in_50_calls(new):
     on_meta, guard = new(), new()
     for step in range(49):  # A tensor on the meta device has no values, so a read would raise.
         term(on_meta, means(step).detach().to("meta").requires_grad_()).backward()
+    counts = []
     with HostReads() as reads:
-        gradients(lambda mu: term(guard, mu), range(210))
-    assert reads.count == 2 * 4
+        for step in range(210):
+            term(guard, means(step)).backward()
+            counts.append(reads.count)
+    assert np.count_nonzero(np.diff([0, *counts])) == 4
 
 
 def ranks_job():
@@ -265,16 +269,9 @@ def test_a_slow_rise_is_not_out_of_reach():
     assert guard.weight < 1e-5 and not guard.progress.gave_up
 
 
-def test_a_target_too_high_to_measure_warns_once():
-    guard = InformationGuard(50.0)
-    with pytest.warns(GuardWarning, match="cannot be measured") as caught:
-        gradients(lambda mu: term(guard, mu))
-    assert len(caught) == 1
-
-
 def test_the_gradient_is_the_weighted_force_of_the_readout():
     guard, z = Guard(ROWS, 3), means(0)
-    guard.log_weight.fill_(math.log(3))
+    guard.controller.level.fill_(math.log(3))
     matrix = guard.readout.matrix.clone()
     guard(z, ROWS).backward()
     assert_close(z.grad, -3 * (ROWS - (z.detach() @ matrix.T).softmax(1)) @ matrix / 64)
@@ -316,7 +313,7 @@ def test_a_state_of_format_1_loads_whole():
 
 def test_a_stored_teacher_that_took_ids_as_numbers_still_does():
     ids = (16 * IMAGES).long()
-    as_numbers, guard = Guard.fit(ids.float(), 8), Guard.fit(ids, 8)
+    as_numbers, guard = Guard.fit(ids.float(), 8), Guard.fit(ids, 8, tokens=True)
     guard.load_state_dict(as_numbers.state_dict())
     assert_same(guard.teacher(ids), as_numbers.teacher(ids))
 

@@ -55,7 +55,8 @@ def test_a_linear_gaussian_channel_gives_its_exact_values_as_plain_floats(batch_
     monitor, scales = Monitor(), torch.tensor([2.0, 1.0, 0.0, 0.0]).view(2, 2)
     for mu in (scales * torch.randn(1100, 2, 2)).bfloat16().requires_grad_().split(batch_size):
         monitor.update(mu, torch.zeros_like(mu))
-    exact = {"information": math.log(5 * 2) / 2, "kl": (4 + 1) / 2, "active_units": 2}
+    exact = {"information": math.log(5 * 2) / 2, "kl": (4 + 1) / 2}
+    exact |= {"live_dimensions": 2, "active_units": 2}
     assert json.loads(json.dumps(monitor.compute())) == pytest.approx(exact, rel=0.1)
     assert {type(value) for value in monitor.compute().values()} == {float}
 
@@ -70,7 +71,7 @@ def test_what_the_prior_predicts_and_what_is_padding_do_not_count():
         q = Normal(mu + 9 * ~mask[..., None], 1.0)
         monitor.update(q, prior=Normal(mu, 1.0), mask=mask)
     assert monitor.compute() == pytest.approx(
-        {"information": 0, "kl": 0, "active_units": 0}, abs=1e-4
+        {"information": 0, "kl": 0, "live_dimensions": 0, "active_units": 0}, abs=1e-4
     )
 
 
@@ -78,7 +79,7 @@ def test_a_categorical_variable_is_one_unit():
     monitor, logits = Monitor(), torch.zeros(400, 3, 4)
     logits[:, 0] = 30 * torch.eye(4).repeat(100, 1)
     monitor.update(Categorical(logits=logits))
-    exact = {"information": math.log(4), "kl": math.log(4), "active_units": 1}
+    exact = {"information": math.log(4), "kl": math.log(4), "live_dimensions": 1, "active_units": 1}
     assert monitor.compute() == pytest.approx(exact, abs=1e-3)
 
 

@@ -8,7 +8,6 @@ __all__ = ['Guard', 'GuardWarning', 'InformationGuard', 'guard_spec']
 # %% ../../nbs/library/guard/00_index.ipynb #123141de
 from .adaptive import GuardWarning
 from .information import InformationGuard
-from .teachers import guard_spec
-from .view import Guard
+from .view import Guard, guard_spec
 
 _all_ = ["Guard", "GuardWarning", "InformationGuard", "guard_spec"]

@@ -28,13 +28,13 @@ LARGEST_PATCH = 256  # Dimensions that share a covariance matrix, in a latent to
 @torch.no_grad()
 def gaussian_information(q: Gaussian) -> Tensor:
     "The bound from one Gaussian, in nats. No value is read on the host."
-    pooled = pool(q)
-    q = q.relative_to(pooled)
-    noise, total = q.log_variance.exp().mean(0), -q.log_variance.mean(0).sum() / 2
-    for mean, own in zip(q.mean.split(LARGEST_PATCH, 1), noise.split(LARGEST_PATCH), strict=True):
-        covariance = mean.T @ mean / len(q) + (own + 1e-5).diag()
-        total += torch.linalg.cholesky_ex(covariance).L.diagonal().log().sum()
-    return total
+    q = q.relative_to(pool(q))
+    noise = q.log_variance.exp().mean(0) + 1e-5
+    signal = q.mean * (len(q) * noise).rsqrt()
+    products = signal @ signal.T if len(q) < q.width else signal.T @ signal  # One determinant
+    products.diagonal().add_(1)
+    correlated: Tensor = torch.linalg.cholesky_ex(products).L.diagonal().log().sum()
+    return correlated + (noise.log() - q.log_variance.mean(0)).sum() / 2
 
 # %% ../../nbs/library/information/05_density.ipynb #8c032c24
 Density = Callable[[Tensor, Tensor], Tensor]  # From points and their classes to log r

@@ -48,7 +48,7 @@ TUNED: dict[str, dict[str, Options]] = {
         "info_vae": {"alpha": 0.5},
         "control_vae": {"target": 3},
         "rst": {"gain": 0.76},
-        "guard": {"target": 1.8},
+        "guard": {"revision": 2, "target": 1.8},
         "information_guard": {"target": 3},
     },
     "ptb": {
@@ -63,7 +63,7 @@ TUNED: dict[str, dict[str, Options]] = {
         "info_vae": {"alpha": 0.63},
         "control_vae": {"target": 3},
         "rst": {"gain": 0.97},
-        "guard": {"target": 1.5},
+        "guard": {"revision": 2, "target": 1.5},
         "information_guard": {"target": 3},
     },
 }
@@ -114,6 +114,7 @@ def tuned(dataset: str, method: str, seed: int) -> RunConfig:
     if dataset != "strings":
         return measured(dataset, seed).changed(method=method, **TUNED[dataset][method])
     smaller: dict[str, Options] = {"lagging": {"period": 1}, "guard": {"target": 0.8}}
+    smaller["guard"]["revision"] = 3
     options = TUNED["moses"][method] | smaller.get(method, {})
     return measured(dataset, seed).changed(method=method, rows=1000, curve_points=2, **options)
 

@@ -34,9 +34,7 @@ def remedies(
     for floor, target in profile.size(zip(floors, targets, strict=True), [(floors[0], targets[0])]):
         bits = floor / base.latent_dim
         dialled += [base.changed(method=m, floor=bits) for m in ("vae_free_bits", "bn_vae")]
-        # `Guard` starts slowly, and would not settle within the quick profile's few steps.
-        steps = base.steps * profile.size(1, 2)
-        dialled.append(base.changed(method="guard", target=target, steps=steps))
+        dialled.append(base.changed(method="guard", target=target, revision=profile.size(2, 3)))
     return dialled
 
 

@@ -16,7 +16,13 @@ from ...errors import BadInput, choose
 from ...inputs.columns import Table
 from ...inputs.form import Form
 from .base import VAE, seeded
-from .images import ConventionalVAE, ConvVAE, bernoulli, squared_error
+from rst_nb.training.models.images import (
+    ConventionalVAE,
+    ConvVAE,
+    DenseVAE,
+    bernoulli,
+    squared_error,
+)
 from .layered import HierarchicalVAE, WorldModel
 from .own import OwnVAE, of_numbers
 from .text import LstmVAE, TransformerVAE
@@ -27,6 +33,7 @@ MODELS: dict[str, tuple[str, Callable[[Form, int], VAE]]] = {
     "conv_gaussian": ("images", lambda f, d: ConvVAE(f.network_shape, d, squared_error)),
     "conv_bernoulli": ("images", lambda f, d: ConvVAE(f.network_shape, d, bernoulli)),
     "conv_conventional": ("images", lambda f, d: ConventionalVAE(f.network_shape, d)),
+    "dense": ("images", lambda f, d: DenseVAE(f.network_shape, d)),
     "autoregressive": ("images", lambda f, d: SequenceVAE(f.network_shape, d)),
     "hierarchical": ("images", lambda f, d: HierarchicalVAE(f.network_shape, d)),
     "world": ("images", lambda f, d: WorldModel(f.network_shape, d)),

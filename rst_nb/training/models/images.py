@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['squared_error', 'SquaredError', 'bernoulli', 'patch_side', 'to_patches', 'pixel_weight', 'ConvVAE',
-           'conventional_layers', 'ConventionalVAE']
+           'conventional_layers', 'ConventionalVAE', 'DenseVAE']
 
 # %% ../../../nbs/library/training/models/02_images.ipynb #2624a013
 import math
@@ -168,3 +168,28 @@ class ConventionalVAE(VAE):
 
     def encoder_parameters(self) -> list[nn.Parameter]:
         return list(self.encoder.parameters())
+
+# %% ../../../nbs/library/training/models/02_images.ipynb #54c2979b
+class DenseVAE(VAE):
+    "For images of `shape` (C, H, W), with binary cross-entropy."
+
+    def __init__(self, shape: Sequence[int], latent_dim: int, hidden: int = 128) -> None:
+        super().__init__()
+        self.shape, pixels = shape, math.prod(shape)
+        self.encoder, self.decoder = (
+            nn.Sequential(nn.Linear(inputs, hidden), nn.SiLU(), nn.Linear(hidden, outputs))
+            for inputs, outputs in [(pixels, 2 * latent_dim), (latent_dim, pixels)]
+        )
+
+    def encode(self, x: Tensor) -> Posterior:
+        return as_gaussian(self.encoder(x.flatten(1) / 255))
+
+    def encoder_parameters(self) -> list[nn.Parameter]:
+        return list(self.encoder.parameters())
+
+    def reconstruction(self, z: Tensor, x: Tensor) -> Tensor:
+        return bernoulli(self.decoder(z), x.flatten(1), None)
+
+    def render(self, z: Tensor) -> Tensor:
+        logits: Tensor = self.decoder(z)
+        return 255 * logits.float().sigmoid().view(-1, *self.shape)
