@@ -72,9 +72,8 @@ def gradient_dominance(
         return torch.cat([part.flatten() for part in parts]).double()
 
     pull, other = gradient(weighted_alignment), gradient(vae_loss)
-    return float(pull.norm() / (other.norm() + 1e-12)), float(
-        torch.cosine_similarity(pull, other, 0)
-    )
+    ratio = pull.norm() / (other.norm() + 1e-12)
+    return float(ratio), float(torch.cosine_similarity(pull, other, 0))
 
 # %% ../nbs/library/05_diagnostics.ipynb #4e903f35
 ADVICE = {

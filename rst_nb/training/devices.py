@@ -64,8 +64,8 @@ def choose_device(name: str | None = None) -> torch.device:
 def processor_fact(key: str) -> str:
     "What Linux lists for the processor under `key`. It is empty on other systems."
     info = Path("/proc/cpuinfo")
-    found = re.search(rf"(?m)^{key}\s*: (.*)", info.read_text() if info.exists() else "")
-    return found[1] if found else ""
+    match = re.search(rf"(?m)^{key}\s*: (.*)", info.read_text() if info.exists() else "")
+    return match[1] if match else ""
 
 
 @cache

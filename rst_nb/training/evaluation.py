@@ -54,10 +54,8 @@ def encode(model: Trainee, split: Split) -> Encoded:
     whole, size = fixed_batch(model.eval(), split), chunk_rows(model)
     posteriors, samples, loss, kl = [], [], 0.0, 0.0
     for rows, noise in zip(whole.rows.split(size), whole.noise.split(size), strict=True):
-        step, share = (
-            Step(model, split, Batch(rows, noise, whole.progress)),
-            len(rows) / len(whole.rows),
-        )
+        step = Step(model, split, Batch(rows, noise, whole.progress))
+        share = len(rows) / len(whole.rows)
         posteriors.append(step.all_latents)
         samples.append(step.z)
         loss += float(step.reconstruction) * share
@@ -70,15 +68,14 @@ def encode(model: Trainee, split: Split) -> Encoded:
 def witness_metrics(model: Trainee, encoded: Encoded) -> Metrics:
     "The first view's certificate and its distance from the analytic path."
     posterior, first = encoded.posterior.map(Tensor.double), model.views[0]
-    pairs = zip(model.views, encoded.targets, strict=True)
-    found = {v.spec.name: vars(certify(rows, v.log_prob(posterior))) for v, rows in pairs}
-    named = {f"{key}_{name}": value for name in found for key, value in found[name].items()}
-    metrics = found[first.spec.name] | (named if len(found) > 1 else {})
+    metrics = dict(vars(certify(encoded.targets[0], first.log_prob(posterior))))
+    if len(model.views) > 1:
+        for view, rows in zip(model.views, encoded.targets, strict=True):
+            certificate = vars(certify(rows, view.log_prob(posterior)))
+            metrics |= {f"{key}_{view.spec.name}": value for key, value in certificate.items()}
     if isinstance(posterior, Gaussian):
-        sampled = first.log_prob(
-            replace(posterior, mean=encoded.z[:, : encoded.mean.shape[1]].double())
-        )
-        metrics["margin_sampled"] = certify(encoded.targets[0], sampled).margin
+        sampled = replace(posterior, mean=encoded.z[:, : encoded.mean.shape[1]].double())
+        metrics["margin_sampled"] = certify(encoded.targets[0], first.log_prob(sampled)).margin
     path = model.alpha_star * encoded.split.anchors
     residual = path_residual(first.witness, first.spec.read(posterior), path)
     return metrics | {"path_residual": float(residual)}
@@ -104,19 +101,13 @@ class Evaluation:
     ) -> None:
         if not isinstance(data, Data):
             raise BadInput("The data must be a data set from rst_nb.training.data.load_data.")
-        if (
-            len(
-                {
-                    (f.network_shape, f.offset, f.scale, f.vocabulary)
-                    for f in (model.form, data.form)
-                }
-            )
-            > 1
-        ):
-            raise BadInput("This data is not shaped and scaled as the model's training data was.")
-        splits = splits or make_splits(
-            model, data, all_targets(model.settings, data, model.teacher)
-        )
+        for name in ("network_shape", "offset", "scale", "vocabulary"):
+            if getattr(model.form, name) != getattr(data.form, name):
+                raise BadInput(
+                    "This data is not shaped and scaled as the model's training data was."
+                )
+        if splits is None:
+            splits = make_splits(model, data, all_targets(model.settings, data, model.teacher))
         self.model, self.data = model, data
         self.train, self.test = encode(model, splits["train"]), encode(model, splits["test"])
 

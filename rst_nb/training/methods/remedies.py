@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['ramped', 'WarmUp', 'CyclicalAnnealing', 'Floored', 'FreeBits', 'BatchNormalised', 'Values', 'kept', 'train_encoder',
-           'random_step', 'information_now', 'Lagging', 'Pretraining', 'ControlVAE', 'variance_interval', 'committed',
-           'DeltaVAE', 'squared_mmd', 'InfoVAE']
+           'random_step', 'information_now', 'Lagging', 'reset', 'Pretraining', 'ControlVAE', 'variance_interval',
+           'committed', 'DeltaVAE', 'squared_mmd', 'InfoVAE']
 
 # %% ../../../nbs/library/training/methods/03_remedies.ipynb #f667ad51
 import math
@@ -182,6 +182,13 @@ class Lagging(Method):
         return loss.detach()
 
 # %% ../../../nbs/library/training/methods/03_remedies.ipynb #8e602ca5
+def reset(layer: nn.Module) -> None:
+    "Draw a layer's own weights afresh. Attention has another name for that."
+    for name in ("reset_parameters", "_reset_parameters"):
+        if hasattr(layer, name):
+            getattr(layer, name)()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Floored, WarmUp):
     "Train an autoencoder, reset the decoder, and go on with warm-up and free bits."
@@ -200,11 +207,7 @@ class Pretraining(Floored, WarmUp):
         with seeded(model.settings.seed, 7):
             for layer in model.network.modules():
                 if decoder & set(layer.parameters(recurse=False)):
-                    for name in (
-                        "reset_parameters",
-                        "_reset_parameters",
-                    ):  # The second is attention's.
-                        getattr(layer, name, lambda: None)()
+                    reset(layer)
 
     def kl_term(self, step: Step) -> Tensor:
         floored = [each.kl().clamp(min=self.floor) for each in step.inference.latents.values()]
