@@ -52,6 +52,7 @@ website:
           - paper/layers_and_time.ipynb
       - section: Guides
         contents:
+          - guides/own_loop.ipynb
           - guides/train.ipynb
           - guides/audit.ipynb
           - guides/guard.ipynb

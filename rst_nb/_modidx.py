@@ -1712,6 +1712,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                  'rst_nb/training/data/toys.py'),
                                            'rst_nb.training.data.toys.draw_shapes': ( 'library/training/data/toys.html#draw_shapes',
                                                                                       'rst_nb/training/data/toys.py'),
+                                           'rst_nb.training.data.toys.motion_clips': ( 'library/training/data/toys.html#motion_clips',
+                                                                                       'rst_nb/training/data/toys.py'),
                                            'rst_nb.training.data.toys.moving_shapes': ( 'library/training/data/toys.html#moving_shapes',
                                                                                         'rst_nb/training/data/toys.py'),
                                            'rst_nb.training.data.toys.sequences': ( 'library/training/data/toys.html#sequences',

@@ -24,7 +24,7 @@ from rst_nb.training.models.base import seeded
 from rst_nb.training.models.layered import HierarchicalVAE, WorldModel
 from rst_nb.training.trainer import build, fixed_batch, train
 
-CLIPS, DIGITS = load_data("shape_clips", rows=400), load_data("digits")
+CLIPS, DIGITS = load_data("motion_clips", rows=400), load_data("digits")
 LAYERS = Settings(model="hierarchical", latent_dim=14, batch_size=64, curve_points=1)
 LAYERS = LAYERS.changed(method="vae", views=())
 WORLD = LAYERS.changed(model="world", latent_dim=48)
@@ -205,3 +205,7 @@ def test_a_witness_on_a_later_state_sees_its_frame_except_in_a_rollout():
 
 def test_the_pairs_of_frames_are_those_of_the_published_records():
     assert load_data("moving_shapes").fingerprint == "f1fde888cbf9"
+
+
+def test_the_clips_are_those_of_the_published_records():
+    assert load_data("shape_clips").fingerprint == "8a001edece36"

@@ -11,7 +11,7 @@ import re
 from ..training.data import DATASETS, DataSet
 from ..training.methods import METHODS
 
-# %% ../../nbs/library/paper/05_names.ipynb #a412cd98
+# %% ../../nbs/library/paper/05_names.ipynb #39e801ca
 DATASET_NAMES = {name: each.title for name, each in DATASETS.items() if isinstance(each, DataSet)}
 
 # %% ../../nbs/library/paper/05_names.ipynb #f66396f2

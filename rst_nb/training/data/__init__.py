@@ -74,6 +74,7 @@ DATASETS: dict[str, Loader] = {
     "digits": DataSet("Digits", "conv_bernoulli", from_digits),
     "moving_shapes": toy("Moving shapes", "conv_bernoulli", toys.moving_shapes, 12_000),
     "shape_clips": toy("Clips of moving shapes", "conv_bernoulli", toys.shape_clips, 8_000),
+    "motion_clips": toy("Clips with their motions", "conv_bernoulli", toys.motion_clips, 8_000),
     "synthetic_risk": toy("Synthetic risk", "mlp", toys.synthetic_risk, 4_000),
     "sequences": toy("Synthetic sequences", "autoregressive", toys.sequences, 20_000),
     "strings": DataSet("Generated strings", "lstm", from_topics),
