@@ -1,14 +1,16 @@
-"""The repository itself: generated code, layers, the wheel and the README."""
+"""The repository itself: generated code, notebooks, the wheel and the README."""
 
 import ast
+import json
 import re
 import shutil
 import subprocess
 import zipfile
+from graphlib import TopologicalSorter
 from importlib import import_module
-from importlib.util import resolve_name
 from pathlib import Path
 
+import grimp
 import torch
 from conftest import BIN
 from sklearn.datasets import load_digits
@@ -16,6 +18,7 @@ from sklearn.datasets import load_digits
 from rst_nb.reproduce import SECTIONS
 
 ROOT = Path(__file__).parent.parent
+LIBRARY = sorted(set(ROOT.glob("nbs/library/**/*.ipynb")) - set(ROOT.glob("nbs/**/.ipynb*/*")))
 
 
 def sources(root):
@@ -29,47 +32,49 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
     assert sources(tmp_path) == sources(ROOT), "run: make export"
 
 
-LAYERS = [
-    "errors certificate witness path views diagnostics probe constraints",
-    "files plots placement",
-    "inputs",
-    "teacher",
-    "information",
-    "audit guard monitor",
-    "training",
-    "config records runs",
-    "report reproduce paper",
-    "cli",
-]
+def test_no_package_imports_a_module_that_imports_it_back():
+    """`lint-imports` checks the layers, and cycles among siblings, but not these."""
+    graph = grimp.build_graph("rst_nb", cache_dir=None)
+    assert "rst_nb.training.core" in graph.find_modules_directly_imported_by("rst_nb.training")
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    TopologicalSorter(imports).prepare()
 
 
-def imported_by(path):
-    """The modules and subpackages of `rst_nb` that a file imports from."""
-    package = ".".join(path.parent.parts)
-    for node in ast.walk(ast.parse((ROOT / path).read_text())):
-        if isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            for alias in node.names if module.startswith("rst_nb") else ():
-                yield f"{module}.{alias.name}".split(".")[1]
+def code_cells(path):
+    cells = json.loads(path.read_text())["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
 
 
-def test_no_module_imports_from_a_later_layer():
-    layer = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-    pairs = {
-        (path.parts[1].removesuffix(".py"), other)
-        for path in sources(ROOT)
-        for other in imported_by(path)
-        if other != "__version__"
-    }
-    assert len(pairs) > 50
-    assert [(module, other) for module, other in pairs if layer[other] > layer[module]] == []
+def is_example(cell):
+    statements = [] if re.search(r"#\| (export|eval: false)", cell) else ast.parse(cell).body
+    return any(not isinstance(each, ast.Import | ast.ImportFrom) for each in statements)
+
+
+def test_every_library_notebook_runs_an_example():
+    assert len(LIBRARY) > 50
+    assert [path for path in LIBRARY if not any(map(is_example, code_cells(path)))] == []
+
+
+def is_long(cell):
+    """Over 40 lines, not counting directives, imports and the lines that continue a docstring."""
+    tree, lines = ast.parse(cell), [x for x in cell.splitlines() if not x.startswith("#|")]
+    imports = [each for each in tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
+    documented = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.ClassDef)]
+    uncounted = sum(each.end_lineno - each.lineno + 1 for each in imports)
+    uncounted += sum((ast.get_docstring(node, False) or "").count("\n") for node in documented)
+    return len(lines) - uncounted > 40
+
+
+def test_no_library_cell_is_long():
+    long = [(path, cell[:60]) for path in LIBRARY for cell in code_cells(path) if is_long(cell)]
+    assert long == []
 
 
 def test_the_notebooks_mirror_the_package():
-    for path in ROOT.glob("nbs/library/**/[0-9]*.ipynb"):
+    for path in LIBRARY:
         parts = [*path.parent.relative_to(ROOT / "nbs/library").parts, path.stem[3:]]
         module = ".".join(parts).replace(".index", ".__init__")
-        assert "checkpoint" in path.name or f'default_exp {module}"' in path.read_text(), path
+        assert f'default_exp {module}"' in path.read_text(), path
 
 
 def test_the_wheel_holds_all_that_reproduce_needs(tmp_path):

@@ -1,4 +1,7 @@
-"""Files that commit 04490e9 wrote, in `format_1/`. `expected.json` is what it made of them."""
+"""Stores that earlier releases wrote: commit 04490e9 in `format_1/`, and ef8b351 in `format_2/`.
+
+The JSON file beside each store is what that release made of it.
+"""
 
 import json
 import shutil
@@ -9,7 +12,7 @@ import torch
 from conftest import QUICK
 
 from rst_nb.cli import run
-from rst_nb.config import teacher_of
+from rst_nb.config import name, read_config, teacher_of
 from rst_nb.records import read_record
 from rst_nb.runs.batch import run_batch
 from rst_nb.runs.store import Store
@@ -18,12 +21,19 @@ from rst_nb.training.loop import Sampler
 
 OLD = Path(__file__).parent / "format_1"
 EXPECTED = json.loads((OLD / "expected.json").read_text())
+FORMAT_2 = OLD.with_name("format_2")
+EXPECTED_2 = json.loads((FORMAT_2 / "store.json").read_text())
 FINISHED = QUICK.runs(["digits"], ["vae", "rst", "vae_free_bits"], 1, steps=20, curve_points=2)
 
 
 @pytest.fixture
 def store(tmp_path):
     return Store(shutil.copytree(OLD / "store", tmp_path / "store"))
+
+
+@pytest.fixture
+def store_2(tmp_path):
+    return Store(shutil.copytree(FORMAT_2 / "store", tmp_path / "store_2"))
 
 
 @pytest.fixture
@@ -36,6 +46,14 @@ def steps(monkeypatch):
 
 def batch(configs, store):
     return run_batch(configs, store, jobs=1, progress=False)
+
+
+def resumed(config, store):
+    # Generated floats can differ in their last bit between processors, and so their fingerprint.
+    fingerprint = load_data("synthetic_risk", rows=400).fingerprint
+    for path in list(store.folder.glob("*/synthetic_risk*.safetensors")):
+        path.rename(path.with_stem(f"{path.stem[:-12]}{fingerprint}"))
+    return batch([config], store).records[config]
 
 
 @pytest.mark.parametrize("path", sorted(OLD.glob("store/records/*.json")), ids=lambda p: p.stem)
@@ -74,12 +92,7 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(store, steps, float32):
     (config,) = QUICK.runs(
         ["synthetic_risk"], ["rst_lagrange"], 1, measurements=("variances",), **sizes
     )
-    (checkpoint,) = store.folder.glob("checkpoints/*")
-    # Generated floats can differ in their last bit between processors, and so their fingerprint.
-    fingerprint = load_data("synthetic_risk", rows=400).fingerprint
-    for path in (checkpoint, *store.folder.glob("teachers/synthetic*")):
-        path.rename(path.with_stem(f"{path.stem[:-12]}{fingerprint}"))
-    record = batch([config], store).records[config]
+    record = resumed(config, store)
     assert steps == list(range(20, 40)) and not list(store.folder.glob("checkpoints/*"))
     assert record.test == pytest.approx(EXPECTED["resumed"], rel=1e-3, abs=1e-3)
 
@@ -96,3 +109,36 @@ def test_config_repeats_an_old_record(store, tmp_path, capsys, float32):
     new = json.loads(capsys.readouterr().out)
     assert new["test"]["reconstruction"] == pytest.approx(old.test["reconstruction"], rel=1e-3)
     assert new["config"]["floor"] == 0.1 and (tmp_path / new["model"]).exists()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FORMAT_2.glob("store/records/*.json")), ids=lambda p: p.stem
+)
+def test_a_record_of_format_2_opens_whole_and_keeps_its_name(path):
+    old, record = json.loads(path.read_text()), read_record(path)
+    new = json.loads(record.to_json())
+    before, after = old.pop("config"), new.pop("config")
+    assert new == old | {"format": 3} and before.keys() <= after.keys()
+    assert read_config(before) == record.config
+    assert f"{name(record.config)}-{record.data_fingerprint}" == path.stem
+
+
+def test_a_run_of_format_2_gives_the_same_codes_and_is_measured_with_no_training(store_2, steps):
+    sizes = {"steps": 20, "curve_points": 2, "latent_dim": 8, "measurements": ("variances",)}
+    (config,) = QUICK.runs(["digits"], ["rst_alpha_prefit"], 1, **sizes)
+    record, data = batch([config], store_2).records[config], load_data("digits")
+    x = data.test["inputs"][:2]
+    ours = {
+        "teacher_rows": store_2.teacher(teacher_of(config), data.fingerprint)(x).tolist(),
+        "means": store_2.model(record).encode(x)[0].tolist(),
+        "variances": record.measurements["variances"]["coordinates"],
+    }
+    torch.testing.assert_close(ours, {key: EXPECTED_2[key] for key in ours}, rtol=1e-3, atol=1e-5)
+    assert steps == []
+
+
+def test_a_checkpoint_of_format_2_is_found_and_goes_on(store_2, steps, float32):
+    sizes = {"steps": 40, "curve_points": 4, "latent_dim": 8, "rows": 400, "measurements": ()}
+    (config,) = QUICK.runs(["synthetic_risk"], ["control_vae"], 1, **sizes)
+    assert resumed(config, store_2).test == pytest.approx(EXPECTED_2["resumed"], rel=1e-3, abs=1e-3)
+    assert steps == list(range(20, 40)) and not list(store_2.folder.glob("checkpoints/*"))
