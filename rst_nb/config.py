@@ -14,9 +14,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from .errors import BadInput, Checked, at_least, choose, validated
+from pydantic import Field
+
+from .errors import BadInput, Checked, choose, validated
 from .teacher import TeacherSpec
 from .teacher.features import FEATURES
 from .training.core import Settings
@@ -41,7 +43,7 @@ class Common(Checked):
 
     dataset: str
     reading: Reading | None = None
-    rows: int | None = None
+    rows: Annotated[int, Field(ge=8)] | None = None
     features: str = "pixels"
     measurements: tuple[str, ...] = ()
     recipe: int = RECIPE
@@ -49,7 +51,6 @@ class Common(Checked):
     def check(self, measurements: Mapping[str, Any]) -> None:
         "Refuse unknown names."
         choose(FEATURES, self.features, "feature function")
-        at_least(8, rows=8 if self.rows is None else self.rows)
         for name in self.measurements:
             choose(measurements, name, "measurement")
 
@@ -89,7 +90,7 @@ class RunConfig(Settings, Common):
         super().__post_init__()
         self.check(MEASUREMENTS)
         choose(MODELS, self.model, "model")
-        if not self.views and (lacking := NEED_A_VIEW.intersection(self.measurements)):
+        if not self.views and (lacking := NEED_A_VIEW.keys() & self.measurements):
             raise BadInput(f"Measuring {min(lacking)} needs a teacher: give the run components.")
         if self.method.stored_name() != self.method.name:
             raise BadInput(f"Another method has the name {self.method.name!r}: give yours its own.")
@@ -219,10 +220,8 @@ class Profile:
 
     def teachers(self, datasets: Sequence[str], **changes: Any) -> list[TeacherConfig]:
         "This profile's teacher on each data set."
-        names, fields = (
-            dict.fromkeys(map(self.dataset, datasets)),
-            {"teacher": self.teacher, **changes},
-        )
+        names = dict.fromkeys(map(self.dataset, datasets))
+        fields = {"teacher": self.teacher, **changes}
         return [TeacherConfig(dataset=dataset, **fields) for dataset in names]
 
 # %% ../nbs/library/30_config.ipynb #1b50bac4

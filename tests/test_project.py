@@ -56,13 +56,17 @@ def test_every_library_notebook_runs_an_example():
 
 
 def is_long(cell):
-    """Over 40 lines, not counting directives, imports and the lines that continue a docstring."""
+    """Over 40 lines, or 80 for a lone class, which cannot be split.
+
+    Directives, imports and the lines that continue a docstring do not count.
+    """
     tree, lines = ast.parse(cell), [x for x in cell.splitlines() if not x.startswith("#|")]
     imports = [each for each in tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
     documented = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.ClassDef)]
     uncounted = sum(each.end_lineno - each.lineno + 1 for each in imports)
     uncounted += sum((ast.get_docstring(node, False) or "").count("\n") for node in documented)
-    return len(lines) - uncounted > 40
+    lone_class = [type(each) for each in tree.body] == [ast.ClassDef]
+    return len(lines) - uncounted > (80 if lone_class else 40)
 
 
 def test_no_library_cell_is_long():

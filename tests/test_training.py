@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
+from rst_nb.errors import BadInput
 from rst_nb.information.latent import Latent
 from rst_nb.information.posterior import Categorical, Gaussian
 from rst_nb.paper.sections.block_toy import VIEWS
@@ -199,3 +200,22 @@ def test_a_replayed_graph_trains_as_the_plain_step_does(digits, method, monkeypa
     monkeypatch.setattr("rst_nb.training.loop.Replayed", lambda step, *_: step)
     plain = train(*build(settings, *digits, "cuda")).curve[-1]
     assert replayed == pytest.approx(plain, rel=0.1, abs=0.1)
+
+
+@pytest.mark.parametrize("value", [-1, float("nan"), float("inf")])
+def test_every_number_of_every_method_has_bounds(value):
+    numbers = [
+        (name, key)
+        for name, method in METHODS.items()
+        for key, default in method.parameters().items()
+        if isinstance(default, float)
+    ]
+    assert {("rst_degraded", "rho"), ("rst_hinge", "target")} < set(numbers)
+    for name, key in numbers:
+        with pytest.raises(BadInput, match=f"^{key} must be"):
+            Settings().changed(method=name, **{key: value})
+
+
+def test_every_method_has_a_title_of_its_own_and_a_dial_that_is_an_option():
+    assert len({method.title for method in METHODS.values()}) == len(METHODS)
+    assert all(each.dial in Settings(method=each).to_options() for each in METHODS.values())

@@ -55,6 +55,10 @@ METRIC_NAMES = {
     "swap_donor": "After a swap: loss to the donor",
     "swap_host": "After a swap: loss to the host",
     "gap": "Gap to the prior",
+}
+
+# %% ../../nbs/library/paper/05_names.ipynb #fce16e4e
+METRIC_NAMES |= {
     "top": "Top layer",
     "middle": "Middle layer",
     "bottom": "Bottom layer",

@@ -12,6 +12,7 @@ from typing import Any
 from ..config import Profile, RunConfig
 from ..report import Groups
 from ..teacher import TeacherSpec
+from ..training.methods import METHODS
 
 # %% ../../nbs/library/paper/07_remedy_runs.ipynb #9208f433
 STEPS = {"moses": 2000, "ptb": 2600, "strings": 100}
@@ -121,7 +122,7 @@ def tuned(dataset: str, method: str, seed: int) -> RunConfig:
 
 def dial(method: str) -> str:
     "The option that sets how much information a method keeps."
-    return list(TUNED["moses"][method])[-1]
+    return METHODS[method].dial
 
 # %% ../../nbs/library/paper/07_remedy_runs.ipynb #84f00473
 def runs(profile: Profile) -> Groups:

@@ -229,7 +229,7 @@ class Method(Checked):
         listed = METHODS.get(self.name, self)
         return self.name if type(listed) is type(self) else type(self).__name__
 
-
+# %% ../../nbs/library/training/03_core.ipynb #9537f38f
 METHODS: dict[str, Method] = {}  # By id. `rst_nb.training.methods` fills it.
 
 # %% ../../nbs/library/training/03_core.ipynb #36746f79

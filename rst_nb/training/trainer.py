@@ -136,7 +136,7 @@ def information(step: Step) -> dict[str, float]:
     monitor.update(latent.posterior, prior=latent.prior, mask=latent.mask)
     return {key: value for key, value in monitor.compute().items() if key != "kl"}
 
-
+# %% ../../nbs/library/training/09_trainer.ipynb #0494ff44
 def multiplier(step: Step) -> dict[str, float]:
     "The first view's Lagrange multiplier, if the method has one."
     log_weight = getattr(step.model.views[0], "log_weight", None)
@@ -162,7 +162,8 @@ def monitored(model: Trainee, splits: Mapping[str, Split]) -> Curve:
     "The callback that reads the model's monitors on each split."
     settings = model.settings
     monitors = [choose(MONITORS, name, "monitor") for name in settings.monitors]
-    monitors += [information] if elbo in monitors else []
+    if elbo in monitors:
+        monitors.append(information)
     batches = {name: fixed_batch(model, splits[name], settings.curve_rows) for name in splits}
 
     @torch.no_grad()

@@ -83,7 +83,7 @@ class FreeBits(Floored):
         counted = kl.mean().expand_as(kl) if self.pooled else kl
         return step.model.settings.kl_weight * counted.clamp(min=self.floor).sum()
 
-
+# %% ../../../nbs/library/training/methods/03_remedies.ipynb #a4dc1a84
 @dataclass(frozen=True, kw_only=True)
 class BatchNormalised(Floored):
     "Batch-normalised means, scaled so that each costs at least `floor` nats."

@@ -32,7 +32,7 @@ class Inference:
     def side_by_side(self) -> Posterior:
         "The latents' posteriors as one, each given the samples before it. They share a family."
         parts = [latent.posterior for latent in self.latents.values()]
-        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        fields = zip(*(part.tensors.values() for part in parts), strict=True)
         return type(parts[0])(*(torch.cat(field, 1) for field in fields))
 
 # %% ../../../nbs/library/training/models/01_base.ipynb #d9a444d2

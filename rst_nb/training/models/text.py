@@ -106,9 +106,10 @@ class TextVAE(GaussianVAE):
         return write(self, z, lambda log_prob: log_prob.argmax(1))
 
     def generate(self, z: Tensor, generator: Generator | None = None) -> Tensor:
-        return write(
-            self, z, lambda log_prob: log_prob.exp().cpu().multinomial(1, generator=generator)[:, 0]
-        )
+        def draw(log_prob: Tensor) -> Tensor:
+            return log_prob.exp().cpu().multinomial(1, generator=generator)[:, 0]
+
+        return write(self, z, draw)
 
 # %% ../../../nbs/library/training/models/05_text.ipynb #8edcd8bf
 def write(network: TextVAE, z: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
@@ -128,7 +129,8 @@ class LstmVAE(TextVAE):
     "One LSTM layer, of 128 units for characters and 256 for a large vocabulary."
 
     def __init__(self, length: int, kinds: int, latent_dim: int) -> None:
-        super().__init__(length, kinds, latent_dim, width := 128 if kinds < 1000 else 256)
+        width = 128 if kinds < 1000 else 256
+        super().__init__(length, kinds, latent_dim, width)
         self.first_cell = nn.Linear(latent_dim, width)
         self.decoder = nn.LSTM(width // 2 + latent_dim, width, batch_first=True)
 
