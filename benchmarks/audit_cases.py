@@ -1,134 +1,16 @@
-"""Latents whose information is known, for `audit_study`."""
+"""Latents whose right answer is known, for the study of error rates in `audit_study`."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import stats
-from scipy.signal import fftconvolve, lfilter
-from scipy.special import entr, i0e, softmax
+import torch
+from scipy.signal import lfilter
 
 Arguments = dict[str, Any]
 Random = np.random.Generator
-ROWS, NOISE_ENTROPY = 10_000, math.log(2 * math.pi * math.e) / 2
-
-
-@dataclass(frozen=True)
-class Known:
-    """The audit's `arguments`, the `truth` in nats, and the `source` that the encoder reads.
-
-    Other estimators take no condition, so they get the latent with its effect taken out exactly.
-    """
-
-    arguments: Arguments
-    truth: float
-    source: Any
-    unconditional: Arguments | None = None
-
-
-def linear(nats: float, live: int, width: int, random: Random, offset: float = 0) -> Known:
-    """`live` Gaussian dimensions of `width`, with z standard normal but for the `offset`."""
-    source, noise = random.normal(size=(ROWS, live)), math.exp(-2 * nats / live)
-    mu, var = np.zeros((ROWS, width)), np.ones((ROWS, width))
-    mu[:, :live], var[:, :live] = math.sqrt(1 - noise) * source, noise
-    return Known({"mu": mu + offset, "var": var}, nats, source)
-
-
-def rotated(random: Random) -> Known:
-    """Two sources, spread over eight dimensions."""
-    source, weight = random.normal(size=(ROWS, 2)), np.sin(np.arange(16.0) ** 2).reshape(2, 8)
-    truth = float(np.linalg.slogdet(np.eye(2) + weight @ weight.T / 0.25)[1] / 2)
-    return Known({"mu": source @ weight, "std": 0.5}, truth, source)
-
-
-def clusters(count: int, random: Random) -> Known:
-    """Clusters on a line, twenty standard deviations apart."""
-    source = random.integers(count, size=(ROWS, 1))
-    return Known(
-        {"mu": (source - (count - 1) / 2) * 3 / count, "std": 0.15 / count}, math.log(count), source
-    )
-
-
-def ring(random: Random, std: float = 0.04) -> Known:
-    """Means on the unit circle. The entropy of z is an integral over its radius."""
-    angle, radius = random.uniform(0, 2 * math.pi, (ROWS, 1)), np.linspace(0, 2, 20_001)
-    density = (
-        np.exp(-((radius - 1) ** 2) / (2 * std**2)) * i0e(radius / std**2) / (2 * math.pi * std**2)
-    )
-    entropy = np.trapezoid(2 * math.pi * radius * entr(density), radius)
-    mu = np.column_stack([np.cos(angle), np.sin(angle)])
-    return Known(
-        {"mu": mu, "std": std}, float(entropy) - 2 * (NOISE_ENTROPY + math.log(std)), angle
-    )
-
-
-def independent(law: Any, width: int, random: Random, std: float = 0.3) -> Known:
-    """Means drawn from `law` in each dimension. The entropy of z is found on a fine grid."""
-    step = std / 20
-    mass = np.diff(law.cdf(np.arange(-2000, 2000, step)))
-    blurred = fftconvolve(mass, stats.norm.pdf(np.arange(-200, 201) * step, scale=std)).clip(0)
-    each = float(entr(blurred).sum() * step) - NOISE_ENTROPY - math.log(std)
-    mu = law.rvs(size=(ROWS, width), random_state=random)
-    return Known({"mu": mu, "std": std}, width * each, mu)
-
-
-def variances(random: Random) -> Known:
-    """A mean of zero, and one of two variances."""
-    source, grid = random.integers(2, size=(ROWS, 1)), np.linspace(-15, 15, 300_001)
-    mixture = (stats.norm.pdf(grid, scale=0.05) + stats.norm.pdf(grid, scale=1.4)) / 2
-    truth = np.trapezoid(entr(mixture), grid) - NOISE_ENTROPY - math.log(0.05 * 1.4) / 2
-    return Known({"mu": 0.0 * source, "std": np.where(source, 1.4, 0.05)}, float(truth), source)
-
-
-def categoricals(random: Random) -> Known:
-    """Four variables of eight classes, each of which names its source four times in five."""
-    source, table = random.integers(8, size=(ROWS, 4)), 0.2 / 7 + np.eye(8) * (0.8 - 0.2 / 7)
-    return Known({"probs": table[source]}, 4 * (math.log(8) - entr(table[0]).sum()), source)
-
-
-def codebook(random: Random) -> Known:
-    """One index among 512, with Zipf's frequencies."""
-    shares = softmax(-np.log(np.arange(1, 513)))
-    source = random.choice(512, (ROWS, 1), p=shares)
-    return Known({"indices": source}, float(entr(shares).sum()), source)
-
-
-def conditional(kind: str, random: Random) -> Known:
-    """Two nats of style, moved by a class, by a state, or by what a learned prior predicts."""
-    style, state = linear(2, 2, 4, random), random.normal(size=(ROWS, 6))
-    classes, shift = random.integers(6, size=ROWS), state @ random.normal(size=(6, 4))
-    options: dict[str, tuple[Any, Arguments]] = {
-        "class": (3 * state[classes, :4], {"given": classes}),
-        "state": (shift, {"given": state}),
-        "prior": (shift, {"prior": (shift, 0.0)}),
-    }
-    moved, told = options[kind]
-    arguments = style.arguments | {"mu": style.arguments["mu"] + moved} | told
-    return Known(arguments, style.truth, style.source, style.arguments)
-
-
-KNOWN: dict[str, Callable[[Random], Known]] = {
-    "Collapsed, off the prior": partial(linear, 0, 2, 8, offset=0.5),
-    "Gaussian, 0.2 nat": partial(linear, 0.2, 2, 8),
-    "Gaussian, 3 nats": partial(linear, 3, 4, 8),
-    "Gaussian, 6 nats": partial(linear, 6, 4, 8),
-    "Gaussian, 6 nats in 16 dimensions": partial(linear, 6, 16, 16),
-    "Gaussian, rotated": rotated,
-    "5 clusters": partial(clusters, 5),
-    "200 clusters": partial(clusters, 200),
-    "Ring": ring,
-    "Student's t, 3 degrees": partial(independent, stats.t(3), 2),
-    "Log-normal": partial(independent, stats.lognorm(1), 3),
-    "Variances alone": variances,
-    "Categoricals": categoricals,
-    "Codebook": codebook,
-    "Given a class": partial(conditional, "class"),
-    "Given a state": partial(conditional, "state"),
-    "Learned prior": partial(conditional, "prior"),
-}
 
 
 def gaussian(random: Random) -> Arguments:
@@ -214,6 +96,46 @@ def copied_prior(random: Random) -> Arguments:
     return {"mu": mu, "std": 0.5, "prior": (prior, math.log(0.25)), "x": x}
 
 
+def copied_class_and_number(classes: int, random: Random, with_x: bool = True) -> Arguments:
+    """z and x follow a numbered class and an age. Without x, z has no variation of its own."""
+    donor, age = random.integers(classes, size=600), random.normal(size=(600, 1))
+    mu, x = 2 * random.normal(size=(2, classes, 2))[:, donor] + age * random.normal(size=(2, 1, 2))
+    given = np.column_stack([donor, 50 + 10 * age])
+    if not with_x:
+        return {"mu": mu, "std": 0.5, "given": given}
+    mu, x = mu + random.normal(size=(600, 2)) / 3, x + random.normal(size=(600, 2))
+    return {"mu": mu, "std": 0.5, "given": given, "x": x}
+
+
+def copied_class_repeated(random: Random) -> Arguments:
+    """A hundred classes of two distinct rows, each three times."""
+    donor, rows = np.arange(200) // 2, random.permutation(600) % 200
+    mu, x = 2 * random.normal(size=(2, 100, 2))[:, donor] + random.normal(size=(2, 200, 2)) / 3
+    return {"mu": mu[rows], "std": 0.5, "given": donor[rows], "x": x[rows]}
+
+
+def common_code(random: Random) -> Arguments:
+    """Nine codes in ten are one and the same. The inputs all differ."""
+    mu = random.normal(size=(200, 2))[random.permutation(np.maximum(np.arange(200), 179))]
+    return {"mu": mu, "std": 0.5, "x": random.normal(size=(200, 6))}
+
+
+def laplace(random: Random) -> Arguments:
+    q = torch.distributions.Laplace(torch.tensor(random.normal(size=(200, 2))), 0.5)
+    return {"mu": q, "x": random.normal(size=(200, 6))}
+
+
+def corrected_batch(told: str, random: Random) -> Arguments:
+    """A healthy z with nothing of the batch, which is the label and is also `told`."""
+    batch = random.integers(4, size=200)
+    return {"mu": random.normal(size=(200, 2)), "std": 0.5, "labels": batch, told: batch}
+
+
+def sorted_drift(memory: float, random: Random) -> Arguments:
+    """Rows sorted by a label of four classes, and a code that drifts with no regard to it."""
+    return time_order(memory, random) | {"x": None, "labels": np.arange(400) // 100}
+
+
 NULLS: dict[str, Callable[[Random], Arguments]] = {
     "gaussian": gaussian,
     "heavy_tailed": heavy_tailed,
@@ -230,6 +152,16 @@ NULLS: dict[str, Callable[[Random], Arguments]] = {
     "copied_by_network": copied_by_network,
     "copied_by_network_no_x": partial(copied_by_network, with_x=False),
     "copied_prior": copied_prior,
+    "class_and_number_30": partial(copied_class_and_number, 30),
+    "class_and_number_200": partial(copied_class_and_number, 200),
+    "class_and_number_no_x": partial(copied_class_and_number, 200, with_x=False),
+    "copied_class_repeated": copied_class_repeated,
+    "common_code": common_code,
+    "laplace": laplace,
+    "batch_given": partial(corrected_batch, "given"),
+    "batch_grouped": partial(corrected_batch, "groups"),
+    "sorted_time_order": partial(sorted_drift, 0.9),
+    "sorted_slow_drift": partial(sorted_drift, 0.995),
     "groups_withheld": groups_withheld,
 }
 

@@ -1,29 +1,80 @@
-"""Time one audit of the arrays in an .npz file, with whichever rst_nb is on the path."""
+"""Print the processor time and memory of some audits, with whichever rst_nb is on the path."""
 
 import json
+import multiprocessing
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter, sleep
+from concurrent.futures import ThreadPoolExecutor, wait
+from time import process_time
+from typing import Any
 
 import numpy as np
 import psutil
 
 from rst_nb.audit import audit
 
-if __name__ == "__main__":
-    given, process = dict(np.load(sys.argv[1])), psutil.Process()
-    audit(**{name: array[:100] for name, array in given.items()})  # Finishes the lazy imports.
+WIDTH, LIVE = 32, 8
+SIZES = {
+    "Gaussian": (2_000, 20_000, 200_000),
+    "With x": (2_000, 20_000),
+    "With labels": (10_000,),
+    "Categorical": (10_000,),
+    "Codebook": (10_000,),
+    "Learned prior": (10_000,),
+    "Given a class": (10_000,),
+    "Given a state": (2_000, 70_000),
+    "Past log n": (1_000, 10_000, 100_000),
+    "Past log n, curved": (10_000,),
+}
+
+
+def arguments(kind: str, rows: int) -> dict[str, Any]:
+    """A latent of 32 dimensions. It holds 3 nats in 8 of them, but for the two past log n."""
+    random = np.random.default_rng(0)
+    source, classes = random.normal(size=(rows, WIDTH)), random.integers(10, size=rows)
+    noise = np.where(np.arange(WIDTH) < LIVE, np.exp(-2 * 3 / LIVE), 1)
+    mu = source * np.sqrt(1 - noise)
+    plain = {"mu": mu, "var": noise}
+    if kind == "With x":
+        return plain | {"x": np.tanh(source @ random.normal(size=(WIDTH, 784)) / 6)}
+    state = source[:, -4:]
+    curved = np.tanh(source[:, :LIVE] @ random.normal(size=(LIVE, WIDTH)) / 2)
+    kinds: dict[str, dict[str, Any]] = {
+        "Gaussian": plain,
+        "With labels": plain | {"labels": {"class": classes, "size": source[:, 0]}},
+        "Categorical": {"logits": source.reshape(rows, 4, 8)},
+        "Codebook": {"indices": source.reshape(rows, 2, 16).argmax(2)},
+        "Learned prior": plain | {"mu": mu + curved, "prior": (curved, 0.0)},
+        "Given a class": plain | {"mu": mu + np.eye(WIDTH)[classes], "given": classes},
+        "Given a state": plain | {"mu": mu + np.tile(np.tanh(state), 8), "given": state},
+        "Past log n": {"mu": source, "std": 0.3},
+        "Past log n, curved": {"mu": curved, "std": 0.1},
+    }
+    return kinds[kind]
+
+
+def measure(kind: str, rows: int) -> dict[str, Any]:
+    given, process = arguments(kind, rows), psutil.Process()
+    audit(**arguments(kind, 300))  # Touches the pages that this process shares with its parent.
     before = peak = process.memory_info().rss
-    started = perf_counter()
+    started = process_time()
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(audit, **given)
-        while not running.done():
+        while wait([running], timeout=0.01).not_done:
             peak = max(peak, process.memory_info().rss)
-            sleep(0.005)
-    found = {
-        "seconds": perf_counter() - started,
-        "input_megabytes": sum(array.nbytes for array in given.values()) / 1e6,
-        "extra_megabytes": (peak - before) / 1e6,
-        "verdict": running.result().verdict,
+    return {
+        "seconds": round(process_time() - started, 2),
+        "extra_megabytes": round((peak - before) / 1e6),
+        "information": round(running.result().information or 0, 2),
+        "saturated": running.result().saturated,
     }
-    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    for kind in ("With x", "Given a state", "Past log n"):
+        audit(**arguments(kind, 1000))  # Finishes the lazy imports.
+    cases = [(kind, rows) for kind in sys.argv[1:] or SIZES for rows in SIZES[kind]]
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        measured = {
+            f"{kind}, {rows:,} rows": pool.apply(measure, (kind, rows)) for kind, rows in cases
+        }
+    print(json.dumps(measured))

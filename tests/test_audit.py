@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import ortho_group
+from torch.distributions import Laplace
 
 from rst_nb.audit import audit
 from rst_nb.certificate import information
@@ -22,7 +23,7 @@ STD = np.full_like(MU, 0.5)
 
 
 def passes(report):
-    return report.verdict in ("certified", "mean_only")
+    return any(test.p_value < report.delta for test in report.tests)
 
 
 def unrelated(case, random):
@@ -53,18 +54,19 @@ def test_the_grouped_case_passes_falsely_without_its_groups():
 def test_groups_count_once_however_large():
     groups = np.arange(300) % 30
     extra = np.r_[np.arange(300), np.tile(np.flatnonzero(groups < 10), 9)]
-    plain = audit(MU, std=STD, labels=LABELS, groups=groups)
-    padded = audit(MU[extra], std=STD[extra], labels=LABELS[extra], groups=groups[extra])
-    assert padded.test_groups == 15
-    assert padded.margin_mean == pytest.approx(plain.margin_mean, abs=0.1)
+    differences = []
+    for seed in range(3):
+        plain = audit(MU, std=0.5, labels=LABELS, groups=groups, seed=seed)
+        padded = audit(MU[extra], std=0.5, labels=LABELS[extra], groups=groups[extra], seed=seed)
+        differences.append(padded.margin_mean - plain.margin_mean)
+    assert padded.test_groups == 15 and abs(np.mean(differences)) < 0.1
     assert padded.p_value == pytest.approx(2 * math.exp(-15 * padded.margin_z))
 
 
-def test_delta_is_shared_by_every_view_and_code():
-    report = audit(MU, std=STD, x=MU, labels=LABELS)
-    assert len(report.tests) == 4
-    for test in report.tests:
-        assert math.log(test.p_value) == pytest.approx(math.log(4) - 150 * test.margin)
+def test_the_inputs_have_one_delta_and_the_labels_share_another():
+    report = audit(MU, std=STD, x=MU, labels={"a": LABELS, "b": LABELS > 0})
+    for test, sharing in zip(report.tests, [2, 2, 4, 4, 4, 4], strict=True):
+        assert math.log(test.p_value) == pytest.approx(math.log(sharing) - 150 * test.margin)
 
 
 def test_bounds_bracket_a_linear_gaussian_model():
@@ -89,14 +91,15 @@ def test_shift_rotation_and_rescaling_change_nothing(size, verdict):
 
 def test_a_signal_in_a_tiny_dimension_is_found_without_a_variance():
     mu = np.column_stack([1e4 * NOISE, 1e-5 * MU[:, 0]])
-    assert audit(mu, labels=LABELS).verdict == "mean_only"
+    report = audit(mu, labels=LABELS)
+    assert (report.verdict, report.labels["labels"].result) == ("mean_only", "present")
 
 
 def test_a_code_full_of_unrelated_variation_can_drown_the_view():
     report = audit(
         np.column_stack([MU / 100, 3 * NOISE[::-1]]), std=np.ones((300, 8)), labels=LABELS
     )
-    assert report.verdict == "mean_only" and report.margin_z < 0.02
+    assert report.labels["labels"].result == "mean_only" and report.margin_z < 0.02
 
 
 def test_a_few_wild_codes_do_not_hide_the_rest():
@@ -107,6 +110,7 @@ def test_a_few_wild_codes_do_not_hide_the_rest():
 def test_information_in_the_variance_alone_is_certified():
     report = audit(0 * MU, logvar=0 * MU + 3 * LABELS[:, None], labels=LABELS)
     assert (report.verdict, report.active_units) == ("certified", 0)
+    assert report.labels["labels"].result == "present"
 
 
 def test_constant_codes():
@@ -133,7 +137,7 @@ def test_spatial_codes_with_more_dimensions_than_rows():
     assert not passes(audit(mu, logvar=0 * mu, labels=labels))
     mu[45:, 0] += 1
     report = audit(mu, logvar=0 * mu, labels=labels)
-    assert report.verdict == "certified" and 30 < report.effective_rank < 45
+    assert report.labels["labels"].result == "present" and 30 < report.effective_rank < 45
 
 
 @pytest.mark.parametrize(
@@ -185,7 +189,9 @@ def test_given_teacher_rows_are_the_view():
         ({"mu": None, "probs": STD}, "sum to 1"),
         ({"mu": None, "indices": MU**2}, "whole numbers"),
         ({"mu": None, "indices": LABELS, "codebook_size": 2}, "too large"),
-        ({"mu": torch.distributions.Laplace(torch.tensor(MU), 1)}, "not a Laplace"),
+        ({"mu": None, "indices": LABELS - 1}, "-1. If that marks padding, pass mask"),
+        ({"mu": torch.nn.Linear(4, 4)}, "encoder's outputs, not a Linear"),
+        ({"mu": Laplace(torch.tensor(MU), 1), "given": NOISE}, "given can only be classes"),
         ({"prior": (MU, STD)}, "needs the posterior's logvar"),
         ({"std": STD, "prior": (MU[1:], STD[1:])}, "must match"),
         ({"std": STD, "prior": MU}, "must be a Normal"),

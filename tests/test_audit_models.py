@@ -44,11 +44,13 @@ def test_information_needs_only_the_posterior(random, nats):
     assert str(report).startswith(f"certified: z holds {report.information:.2f} nats (")
 
 
-def test_a_saturated_estimate_says_at_least(random):
-    report = audit(random.normal(size=(500, 16)), std=0.1)
-    assert report.saturated and report.information == pytest.approx(math.log(500), abs=1e-3)
-    assert report.upper_bound == pytest.approx(8 * math.log(101), abs=1.5)
-    assert "at least 6.21 nats" in str(report).splitlines()[0]
+def test_too_few_rows_for_a_density_say_at_least(random):
+    report = audit(random.normal(size=(150, 4)), std=0.001)
+    assert report.saturated and report.information == pytest.approx(math.log(150), abs=1e-3)
+    assert report.upper_bound == pytest.approx(4 * math.log(1000), abs=1)
+    assert "at least 5.01 nats" in str(report).splitlines()[0] and "more rows" in report.next_step
+    assert report.reaches(5) and not report.reaches(6) and report.prior_mismatch < 0.3
+    assert max(report.information_by_dimension) <= report.information
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -170,7 +172,9 @@ def test_a_grid_of_indices_from_a_large_codebook(random):
         random.integers(900, size=(300, 8, 8)),
     )
     report = audit(indices=grid, labels=kind)
-    assert report.verdict == "certified" and report.saturated and report.upper_bound > 64 * 4
+    truth = 65 * math.log(2) + 32 * math.log(900)  # Less 0.25 for draws of the kind's own code
+    assert report.margin_z > 0.5 and truth < report.information < 1.1 * truth
+    assert report.verdict == "certified" and report.saturated and report.upper_bound > truth
     assert audit(indices=0 * grid + np.arange(8)).verdict == "collapsed"
 
 
@@ -257,9 +261,12 @@ def test_rows_in_time_order_certify_only_what_is_there(random, memory):
         [math.sqrt(1 - memory**2)], [1, -memory], random.normal(size=(6000, 26)), axis=0
     )
     x, mu = series[:2000, :10], series[:2000, 10:]
-    report = audit(mu, logvar=-2.0, x=x)
+    report = audit(
+        mu, logvar=-2.0, x=x, labels={"sign": x[:, 0] > 0, "late": np.arange(2000) > 999}
+    )
     assert report.verdict == "not_certified" and "blocks" in report.notes[0]
-    assert audit(mu, logvar=-2.0, labels=x[:, 0] > 0).verdict == "not_certified"
+    for label in report.labels.values():
+        assert label.result in ("not_found", "untestable") and label.independent == "blocks of rows"
     assert audit(series[:, :2], logvar=-4.0, x=series[:, :10]).verdict == "certified"
 
 
@@ -268,7 +275,7 @@ def test_rows_that_are_sorted_by_class_stay_independent():
     order = order[np.argsort(DIGITS[order], kind="stable")]
     for view in ({"x": IMAGES[order]}, {"labels": DIGITS[order]}):
         report = audit(MU[order], logvar=-1.0, **view)
-        assert report.verdict == "certified" and report.test_groups is None
+        assert report.margin_z > 1 and report.test_groups is None
 
 
 def test_data_frames_are_matched_by_their_index():
@@ -341,15 +348,15 @@ def test_stacked_batches():
     assert audit(mu, logvar=0.0, x=x, mask=np.ones((55, 32))).information > 0.1
 
 
-def test_advice_fits_the_cause(random):
+def test_advice_fits_the_cause():
     for report in (audit(MU, logvar=math.log(2e7)), audit(MU * 5000, logvar=0.0)):
         assert "diverged" in report.next_step and "Lower the KL weight" not in report.next_step
     with pytest.raises(BadInput, match="diverged"):
         audit(MU * np.nan, logvar=0.0)
     constant = audit(0 * MU + 0.003, labels=np.eye(10)[DIGITS])
     assert constant.verdict == "collapsed" and "order" not in constant.next_step
-    batch = audit(MU, logvar=-1.0, labels=random.integers(3, size=len(MU)))
-    assert batch.verdict == "not_certified" and "should be absent" in batch.next_step
+    codes = audit(indices=DIGITS > 4)
+    assert "under 1 nat" in codes.next_step and "KL" not in codes.next_step
 
 
 def test_the_callers_random_stream_and_arrays_are_left_alone(random):
