@@ -56,7 +56,7 @@ def test_unused_dimensions_are_named(random):
 
     report = audit(**linear(x, nats), decoder_loss=loss)
     assert report.verdict == "certified" and report.live_dimensions == [3, 7]
-    assert report.findings["unused_dimensions"].startswith("30 of 32 hold under 0.06")
+    assert report.findings["unused_dimensions"].startswith("30 of 32 hold under 0.1 nat")
     assert "shrink" in report.next_step and "Active units" not in str(report)
     assert not audit(**linear(x, [0.05] * 32)).findings
 

@@ -36,7 +36,7 @@ from .regression import fit_features
 from .report import Report
 from .slips import doubts, stacking_doubts
 from .subject import FIRSTS, SPREADS, Subject, as_subject
-from .summary import summarise, usage
+from .summary import Summary, summarise, usage
 from .verdicts import Measured, decide, find, next_step
 from .views import given_view, input_view, place_inputs
 from ..certificate import Array
@@ -146,7 +146,7 @@ def examine(subject: Subject, decode: DecoderLoss | None, delta: float, seed: in
             "or labels. For a discrete latent, give probs, logits or indices in place of mu."
         )
     notes = design_notes(subject, dependence, whole, ways)
-    notes += stacking_doubts(subject, information and information.highest)
+    notes += stacking_doubts(subject, information.highest if information else None)
     more = "rows" if subject.groups is None else "groups"
     measured = Measured(
         form=subject.form,
@@ -162,7 +162,7 @@ def examine(subject: Subject, decode: DecoderLoss | None, delta: float, seed: in
         more=None if more == "rows" and is_sample else more,
         delta=delta,
     )
-    amounts = information and information.by_dimension
+    amounts = information.by_dimension if information else None
     amounts = summary.variance if amounts is None else amounts
     labels = score_labels(subject, ways[0], dependence, amounts, stream(seed, "labels"), delta)
     return write_report(
@@ -170,7 +170,7 @@ def examine(subject: Subject, decode: DecoderLoss | None, delta: float, seed: in
     )
 
 # %% ../../nbs/library/audit/00_index.ipynb #130227e9
-def amount_fields(amount: Information, kl: Tensor | None) -> dict[str, Any]:
+def amount_fields(amount: Information, summary: Summary) -> dict[str, Any]:
     "The report's fields on information, and on where the KL goes."
     fields: dict[str, Any] = {
         "information": amount.estimate,
@@ -183,12 +183,13 @@ def amount_fields(amount: Information, kl: Tensor | None) -> dict[str, Any]:
     if amount.by_dimension is not None:
         fields["information_by_dimension"] = amount.by_dimension.tolist()
         fields["live_dimensions"] = (amount.by_dimension >= LIVE).nonzero().flatten().tolist()
-    if kl is not None:
-        at_least = amount.estimator == "lower_bound"
-        spent = (amount.upper.mean if amount.upper else np.inf) if at_least else amount.estimate
-        fields["prior_mismatch"] = max(0.0, float(kl.sum()) - spent)
-        fields |= {"kl": float(kl.sum()), "kl_by_dimension": kl.tolist()}
-    return fields
+    if summary.kl is None:
+        return fields
+    kl = float(summary.kl.sum())
+    mismatch = max(0.0, kl - amount.estimate)
+    if amount.estimator == "lower_bound":  # Only what is surely no information is mismatch.
+        mismatch = max(summary.moment_mismatch, kl - amount.highest)
+    return fields | {"kl": kl, "kl_by_dimension": summary.kl.tolist(), "prior_mismatch": mismatch}
 
 
 def margin_fields(verdict: str, measured: Measured, labels: LabelTests) -> dict[str, Any]:
@@ -210,7 +211,7 @@ def write_report(
     verdict, summary, (fit, test) = decide(measured), measured.summary, whole.halves()
     findings, fields = find(verdict, measured), margin_fields(verdict, measured, labels)
     if measured.information:
-        fields |= amount_fields(measured.information, summary.kl)
+        fields |= amount_fields(measured.information, summary)
     if codes := measured.usage:
         fields |= {"codes_used": codes.used, "usage": codes.size and codes.used / codes.size}
         fields |= {"perplexity": codes.perplexity, "unused_codes": codes.unused}

@@ -89,7 +89,8 @@ def index_surprises(book: Codebook, rows: Tensor, whole: Fold) -> Tensor:
         anywhere[scored] = counts[codes[scored]] / counts.sum()
     real = 1 if book.real is None else take(book.real, rows)
     shares = (0.01 / positions, 0.1, 0.5, 0.9, 1)
-    return min((-here.lerp(anywhere, share).log() * real for share in shares), key=Tensor.sum)
+    blends: list[Tensor] = [-here.lerp(anywhere, share).log() * real for share in shares]
+    return min(blends, key=lambda surprises: float(surprises.sum()))
 
 # %% ../../nbs/library/audit/06_bounds.ipynb #73f9ba1b
 PAIRWISE_ROWS = 10_000

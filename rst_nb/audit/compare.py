@@ -66,8 +66,8 @@ def plot_comparison(reports: Reports) -> "Figure":
     if table[["information", "decoder_loss"]].notna().all(axis=None):
         figure, axes = plain_axes(5.5, 3.4)
         axes.plot(table.information, table.decoder_loss, "o", color=BLUE)
-        for name, *point in zip(names, table.information, table.decoder_loss, strict=True):
-            axes.annotate(name, point, (4, 4), textcoords="offset points", parse_math=False)
+        for name, nats, loss in zip(names, table.information, table.decoder_loss, strict=True):
+            axes.annotate(name, (nats, loss), (4, 4), textcoords="offset points", parse_math=False)
         axes.set(xlabel="information, nats", ylabel="decoder's loss")
         axes.margins(0.15)
         return figure

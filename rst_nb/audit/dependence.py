@@ -106,7 +106,7 @@ def drift_length(points: Tensor, runs: Tensor) -> int:
         return 1
     while 4 * lag < len(points) and any(drifts(points, runs, lag, k * lag) for k in (2, 3)):
         lag *= 2
-    return 2 * lag
+    return 2 * int(lag)
 
 
 def correlation(points: Tensor, lag: int) -> float:
@@ -148,7 +148,8 @@ class Dependence:
                 return np.arange(len(label))  # Equal codes with other labels are other inputs.
             view, runs = label_sketch(label[self.distinct]), sorted_runs(classes[self.distinct])
         length = block_length(self.code, view, runs)
-        return np.minimum(self.repeats // length, len(self.distinct) // length - 1)
+        units: Rows = np.minimum(self.repeats // length, len(self.distinct) // length - 1)
+        return units
 
 
 def sorted_runs(classes: Rows) -> Tensor:

@@ -59,7 +59,7 @@ class Cell:
 def binned(subject: Subject, codes: Codes, dimensions: list[int]) -> Tensor:
     "The class or the quantile bin of z in each row: (dimensions, rows)."
     q, code = subject.latent.posterior, codes.by_name.get("z", codes.by_name["mean"])
-    z = code[:, : q.width].unflatten(1, (q.dimensions, -1))[:, dimensions].transpose(0, 1)
+    z: Tensor = code[:, : q.width].unflatten(1, (q.dimensions, -1))[:, dimensions].transpose(0, 1)
     if isinstance(q, Categorical) or z.shape[2] > 1:
         return z.argmax(2)
     values = z[..., 0].contiguous()

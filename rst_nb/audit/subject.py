@@ -369,6 +369,7 @@ def read_matrix(arguments: Mapping[str, Values], key: str) -> Matrix:
 def as_subject(arguments: Mapping[str, Values]) -> Subject:
     "Check the arguments of `audit` for one layer."
     arguments, notes = align(arguments)
+    columns: dict[str, Values]
     columns = {key: read_matrix(arguments, key) for key in ("x", "given") if key in arguments}
     if "groups" in arguments:
         columns["groups"] = as_column(arguments["groups"], "groups")
@@ -384,6 +385,6 @@ def as_subject(arguments: Mapping[str, Values]) -> Subject:
                 f"{key} has {values.shape[0]:,} rows and {first_key(arguments)} has "
                 f"{subject.total:,}: lengths must match."
             )
-    beside = {"teacher": teacher, "codebook_size": arguments.get("codebook_size")} | columns
-    subject = replace(subject, labels=labels, notes=notes + left_out, **beside)
+    columns = {"teacher": teacher, "codebook_size": arguments.get("codebook_size")} | columns
+    subject = replace(subject, labels=labels, notes=notes + left_out, **columns)
     return subject.with_columns(subject.rows)

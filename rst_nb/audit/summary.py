@@ -51,12 +51,12 @@ def moment_mismatch(latent: Latent, whole: Fold) -> float:
     "The prior mismatch that the first two moments of z show, or else its classes' frequencies."
     q, width = latent.posterior, latent.posterior.width
     if isinstance(q, Gaussian) and latent.mask is None:
-        q = q if latent.prior is None else q.relative_to(latent.prior)
+        q = q.relative_to(latent.prior) if isinstance(latent.prior, Gaussian) else q
         if width <= min(MOST_CORRELATED, whole.count // UNITS_PER_DIMENSION):
             chance = width * (width + 3) / (4 * whole.count)
             return max(0.0, aggregate_gap(q.mean, q.log_variance) - chance)
-    to_prior, *_, to_pooled = 2 * divergences(latent, whole)
-    return max(0.0, float((to_prior - to_pooled).mean()))
+    terms = divergences(latent, whole)  # The last is to the pooled posterior, if there is one.
+    return max(0.0, float((terms[0] - terms[-1]).mean()))
 
 # %% ../../nbs/library/audit/07_summary.ipynb #78ebabfc
 @dataclass(frozen=True)
@@ -121,17 +121,19 @@ def unused_indices(book: Codebook, size: int) -> dict[str, list[int]]:
     indices = book.indices
     real = np.broadcast_to(True, indices.shape) if book.real is None else book.real
 
-    def unused_in(part: tuple[slice | int, ...]) -> list[int]:
-        return unused(np.bincount(indices[part][real[part]].astype(int), minlength=size))
+    def unused_in(codes: Rows, real: Rows) -> list[int]:
+        return unused(np.bincount(codes[real].astype(int), minlength=size))
 
-    everywhere = unused_in(())
+    everywhere = unused_in(indices, real)
     options = [{"z": everywhere} if everywhere else {}]
     for axis, length in enumerate(indices.shape):
         if axis > 0 and 1 < length <= MOST_STAGES:
-            slices = {f"z[{':, ' * axis}{i}]": (*[slice(None)] * axis, i) for i in range(length)}
-            found = {name: unused_in(part) for name, part in slices.items()}
-            if max(map(len, found.values())) > len(everywhere) + (1 - FULL) * size:
-                options.append({name: codes for name, codes in found.items() if codes})
+            stages = list(map(unused_in, np.moveaxis(indices, axis, 0), np.moveaxis(real, axis, 0)))
+            if max(map(len, stages)) > len(everywhere) + (1 - FULL) * size:
+                before = ":, " * axis
+                options.append(
+                    {f"z[{before}{i}]": codes for i, codes in enumerate(stages) if codes}
+                )
     return max(options, key=lambda option: max(map(len, option.values()), default=0))
 
 # %% ../../nbs/library/audit/07_summary.ipynb #82fda381

@@ -77,7 +77,7 @@ def unused_dimensions(information: Information) -> str | None:
     "Which dimensions hold next to nothing, if any."
     if (amounts := information.by_dimension) is None:
         return None
-    threshold = min(LIVE, float(amounts.max()) / 10)
+    threshold = min(LIVE, float(amounts.max()) / 3)
     names = [f"z[{index}]" for index in (amounts < threshold).nonzero().flatten().tolist()]
     if not names:
         return None

@@ -305,8 +305,12 @@ def audit_by_part(run: Evaluation) -> dict[str, dict[str, Any]]:
         prior={name: each.prior and as_distribution(each.prior) for name, each in latents.items()},
         seed=run.model.settings.seed,
     )
-    kept = ("verdict", "information", "lower_bound", "upper_bound", "saturated", "kl")
-    return {name: {key: getattr(part, key) for key in kept} for name, part in report.parts.items()}
+    kept = ("verdict", "information", "lower_bound", "upper_bound", "kl")
+    return {
+        name: {key: getattr(part, key) for key in kept}
+        | {"saturated": part.estimator == "lower_bound"}  # The information only says "at least".
+        for name, part in report.parts.items()
+    }
 
 # %% ../../nbs/library/training/12_measurements.ipynb #7968f13e
 def world_model(run: Evaluation) -> WorldModel:
