@@ -184,6 +184,7 @@ def test_padding_and_length_are_no_information(random):
     assert brackets(audit(mu, std=1, mask=mask), 3.5 * math.log(2) / 2) == "certified"
     assert audit(mu, std=1, mask=mask, x=mu).kl == pytest.approx(np.nansum(mu**2) / 6000)
     assert audit(0 * mu + 3, std=0.1, mask=torch.tensor(mask)).verdict == "collapsed"
+    assert not audit(mu[:99], std=1, mask=mask[:99], prior=(1.0, 0.0)).conditional
     assert audit(indices=np.where(mask, 5, -1), mask=mask).verdict == "collapsed"
 
 

@@ -131,7 +131,7 @@ SCORES_BY_DIMENSION = 30_000_000  # Those, times the rows that are scored
 def each_dimension(remainder: Remainder, whole: Fold, generator: Generator) -> Tensor | None:
     "The information in each dimension alone."
     latent = remainder.within if remainder.stratified else remainder.beyond
-    first = latent[:1].filled()
+    first = latent[:2].filled()
     if first.dimensions > MOST_LISTED:
         return None
     count = min(PAIRWISE_ROWS // 2, max(256, VALUES_BY_DIMENSION // first.dimensions))
@@ -148,7 +148,7 @@ def bound(
 ) -> Information:
     "All that needs no fitted density. Each bound is wrong with chance `level` at most."
     within, classes, book = remainder.within, remainder.classes, subject.codebook
-    compared = compared_rows(whole, classes, within[:1].filled().width, generator)
+    compared = compared_rows(whole, classes, within[:2].filled().width, generator)
     q = within[compared.rows].filled()
     lower, middle, upper, units = pairwise_terms(
         q, classes[compared.rows], compared.units, generator

@@ -27,7 +27,7 @@ def code_numbers(subject: Subject) -> Rows:
     "A number for each row, which rows with the same code share."
     if subject.codebook:
         return number_rows(subject.codebook.indices[subject.rows.numpy()])
-    return number_rows(subject.latent.posterior.expectation().numpy())
+    return number_rows(subject.latent.posterior.expectation().numpy() + 0.0)  # -0.0 becomes 0.0.
 
 
 def exact_repeats(subject: Subject) -> Rows:

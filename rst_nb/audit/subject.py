@@ -282,14 +282,13 @@ def prior_arrays(prior: Values, shape: tuple[int, ...], gaussian: bool) -> dict[
 
 def read_prior(arrays: Mapping[str, Rows], mask: Rows | None, rows: Tensor) -> Posterior:
     "The prior of these `rows`. It has one row if they all share it."
-    prior: Posterior
-    if "mu" in arrays:
-        as_numbers(unpadded(arrays["logvar"], mask), "prior logvar", -MAX_LOG_VARIANCE)
-        prior = read_gaussian(arrays, mask, rows, "prior ")
-    else:
-        prior = read_categorical(arrays, mask, rows, "prior ")
-    shared = all(array.strides[0] == 0 or (array == array[:1]).all() for array in arrays.values())
-    return prior[:1] if shared and mask is None else prior
+    if all(array.strides[0] == 0 or (array == array[:1]).all() for array in arrays.values()):
+        arrays, rows = {key: array[:1] for key, array in arrays.items()}, torch.arange(1)
+        mask = None if mask is None else mask.any(0, keepdims=True)
+    if "mu" not in arrays:
+        return read_categorical(arrays, mask, rows, "prior ")
+    as_numbers(unpadded(arrays["logvar"], mask), "prior logvar", -MAX_LOG_VARIANCE)
+    return read_gaussian(arrays, mask, rows, "prior ")
 
 # %% ../../nbs/library/audit/01_subject.ipynb #3409a496
 def read_subject(arguments: Mapping[str, Values], least_width: int) -> Subject:
