@@ -158,10 +158,11 @@ def own_config(
         options.setdefault("model", entry.model)
     if entry is None and dataset and (path := Path(dataset).expanduser()).exists():
         dataset = str(path.resolve())
-    asked = {key: options.pop(key, None) for key in vars(Reading())}
+    asked: dict[str, Any] = {key: options.pop(key, None) for key in vars(Reading())}
     if not isinstance(asked["labels"], str | None):
         raise BadInput("A config holds no data: give labels= as the name of a column.")
-    reading = Reading(**asked | {"size": as_size(asked["size"])})
+    asked["size"] = as_size(asked["size"])
+    reading = Reading(**asked)
     data = load_data(find_loader(dataset, reading), data_dir)
     settings, teacher = settings_for(data, "label" if reading.labels else "mixture", **options)
     return RunConfig(

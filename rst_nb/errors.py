@@ -14,8 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cache
-from types import GenericAlias
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -65,10 +64,8 @@ def converters(kind: type) -> dict[str, TypeAdapter[Any]]:
     "For each field of a dataclass, what converts and checks its value, in a list of one."
     types = get_type_hints(kind, include_extras=True)
     config = ConfigDict(arbitrary_types_allowed=True)  # pydantic takes none for a bare dataclass.
-    return {
-        field.name: TypeAdapter(GenericAlias(list, types[field.name]), config=config)
-        for field in fields(kind)
-    }
+    list_of: Any = list
+    return {f.name: TypeAdapter(list_of[types[f.name]], config=config) for f in fields(kind)}
 
 
 def converted(kind: type, name: str, value: Any) -> Any:
@@ -96,7 +93,7 @@ class Checked:
 
 def validated(kind: type[Value], values: Mapping[str, Any]) -> Value:
     "A dataclass of this `kind` from those of the `values` that are its fields."
-    names = [name for name in converters(kind) if name in values]
+    names = [name for name in converters(cast(type, kind)) if name in values]
     return kind(**{name: converted(kind, name, values[name]) for name in names})
 
 # %% ../nbs/library/00_errors.ipynb #07c522a4
