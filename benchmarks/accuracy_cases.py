@@ -131,7 +131,7 @@ def turned(case: Known, random: Random) -> Known:
 
 
 def spectrum(nats: float, width: int, random: Random) -> Known:
-    """Correlated Gaussian dimensions. The k-th direction holds a share of `nats` that falls as 1/√k."""
+    """Correlated Gaussian dimensions. The share of the k-th direction falls as 1/√k."""
     shares = np.arange(1, width + 1) ** -0.5
     source, each = random.normal(size=(ROWS, width)), nats * shares / shares.sum()
     mu = 0.1 * source * np.sqrt(np.expm1(2 * each))
