@@ -1,17 +1,22 @@
 """Measure both guards in many training loops, and what they and the monitor add to a step.
 
-python -m benchmarks.guard_study collapsing|healthy|cost [--data-dir DIR] [--out FOLDER]
+python -m benchmarks.guard_study collapsing|healthy|cost|wide [--data-dir DIR] [--out FOLDER]
+
+The first two keep each loop's runs in FOLDER, and go on from them. `wide` also times the checkout
+at --baseline.
 """
 
 import json
+import os
+import subprocess
+import sys
 import warnings
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from random import Random
-from time import perf_counter
+from time import process_time
 from typing import Any
 
 import click
@@ -30,6 +35,7 @@ from rst_nb.training.data import load_data
 from rst_nb.training.devices import describe
 from rst_nb.training.loop import Sampler, make_step
 from rst_nb.training.methods import METHODS
+from rst_nb.training.methods.guards import InformationGuarded
 from rst_nb.training.trainer import build, method_update, plan
 
 Found = dict[str, Any]
@@ -74,14 +80,17 @@ def every_run(name: str) -> list[Found]:
     return [run(name, kind, seed) for kind in GUARDS for seed in SEEDS]
 
 
-def study_loops(loops: dict[str, Loop]) -> Found:
+def study_loops(loops: dict[str, Loop], folder: Path) -> Found:
+    """The runs of every loop. Those that this commit has left in `folder` are not done again."""
     runs: list[Found] = []
-    for name, loop in loops.items():
-        job = partial(every_run, name)
-        first, *others = on_ranks(loop.ranks, job) if loop.ranks > 1 else [job()]
-        if any(other != first for other in others):
-            raise RuntimeError("The ranks ended with different models or weights.")
-        runs += first
+    for number, (name, loop) in enumerate(loops.items()):
+        if not (path := folder / f"{software()['commit']}-{number}.json").exists():
+            job = partial(every_run, name)
+            first, *others = on_ranks(loop.ranks, job) if loop.ranks > 1 else [job()]
+            if any(other != first for other in others):
+                raise RuntimeError("The ranks ended with different models or weights.")
+            write_atomically(path, json.dumps(first).encode())
+        runs += json.loads(path.read_text())
     return {"runs": runs}
 
 
@@ -106,18 +115,23 @@ class HostReads(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.count += function is torch.ops.aten._local_scalar_dense.default
+        if function is torch.ops.aten._local_scalar_dense.default:
+            self.count += 1
+            if args[0].is_meta:  # It has no value, so any will do.
+                return False if args[0].dtype == torch.bool else 1.0
         return function(*args, **kwargs or {})
 
 
-def cost(data_dir: str | None, steps: int = 2000, counted: int = 200) -> Found:
+def cost(data_dir: str | None, steps: int, counted: int = 100) -> Found:
     """The mean CIFAR-10 step of each. They take turns in a random order, to meet the same noise."""
     methods = {"plain": Method(), "plain again": Method(), "Monitor": Monitored()}
     methods |= {"InformationGuard": METHODS["information_guard"], "Guard": METHODS["guard"]}
+    methods["InformationGuard, 20 nats"] = InformationGuarded(target=20)
+    methods["InformationGuard, 20 dimensions"] = InformationGuarded(per_dimension=0.5, dimensions=20)
     data, loops = load_data("cifar10", data_dir, rows=10_000), {}
     teacher = Teacher.fit(data.train["inputs"], guard_spec(128))
     for name, method in methods.items():
-        beta = 150 if "Guard" in name else 10  # So that every model holds about as much.
+        beta = 150 if name.endswith("Guard") else 10  # So that the guards have work to do.
         model, splits = build(Settings(method=method, kl_weight=beta), data, teacher)
         sampler = Sampler(len(data.train["inputs"]), plan(model.settings), torch.device("cpu"))
         update = method_update(model, splits["train"])
@@ -129,9 +143,9 @@ def cost(data_dir: str | None, steps: int = 2000, counted: int = 200) -> Found:
         for name in random.sample(list(loops), len(loops)):
             loops[name][0].advance(step)
             with reads[name] if step >= steps else nullcontext():
-                started = perf_counter()
+                started = process_time()
                 loops[name][1]()
-                seconds[name] += (perf_counter() - started) * (step < steps)
+                seconds[name] += (process_time() - started) * (step < steps)
     added = {name: (r.count - reads["plain"].count) / counted for name, r in reads.items()}
     return {
         "steps": steps,
@@ -140,20 +154,33 @@ def cost(data_dir: str | None, steps: int = 2000, counted: int = 200) -> Found:
     }
 
 
-STUDIES: dict[str, Callable[[str | None], Found]] = {
-    "cost": cost,
-    "collapsing": lambda _: study_loops(COLLAPSING),
-    "healthy": lambda _: study_loops(HEALTHY),
-}
+def wide(baseline: Path | None) -> Found:
+    """The seconds of a call on a wide latent, here and in the checkout at `baseline`."""
+    timer = Path(__file__).with_name("guard_timer.py")
+    checkouts = {"now": timer.parent.parent} | ({"baseline": baseline} if baseline else {})
+    seconds = {}
+    for name, checkout in checkouts.items():
+        environment = os.environ | {"PYTHONPATH": str(checkout)}
+        output = subprocess.check_output([sys.executable, timer], env=environment)
+        seconds[name] = json.loads(output)
+    return {"call_seconds": seconds}
 
 
 @click.command(help=__doc__)
-@click.argument("study", type=click.Choice(list(STUDIES)))
+@click.argument("study", type=click.Choice(["collapsing", "healthy", "cost", "wide"]))
 @click.option("--data-dir")
 @click.option("--out", type=Path, default="out/benchmarks")
-def main(study: str, data_dir: str | None, out: Path) -> None:
+@click.option("--steps", default=1200, help="The timed steps of `cost`.")
+@click.option("--baseline", type=Path)
+def main(study: str, data_dir: str | None, out: Path, steps: int, baseline: Path | None) -> None:
+    torch.set_num_threads(1)  # So that processor time is the time of a step.
     found = {"format": FORMAT, "hardware": describe(torch.device("cpu")), **software()}
-    found |= STUDIES[study](data_dir)
+    if study == "cost":
+        found |= cost(data_dir, steps)
+    elif study == "wide":
+        found |= wide(baseline)
+    else:
+        found |= study_loops(COLLAPSING if study == "collapsing" else HEALTHY, out / study)
     path = out / f"guard_{study}.json"
     write_atomically(path, (json.dumps(found, indent=1) + "\n").encode())
     click.echo(f"The results are in {path}.")

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,16 +13,20 @@ import pytest
 import torch
 from conftest import QUICK
 from safetensors.torch import load, load_file, save
+from sklearn.metrics import mutual_info_score
 from torch import distributed, nn
 from torch.distributions import Normal, OneHotCategorical
+from torch.profiler import profile
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.digits_vae import Loop, digits, held_out, on_ranks, train
 from benchmarks.guard_study import COLLAPSING, HostReads, run
 from rst_nb import training
+from rst_nb.certificate import information
 from rst_nb.errors import BadInput
 from rst_nb.guard import Guard, GuardWarning, InformationGuard, guard_spec
+from rst_nb.information.latent import as_latent
 from rst_nb.runs.jobs import Environment, execute
 from rst_nb.teacher import Teacher
 from rst_nb.training.data import load_data
@@ -32,10 +37,18 @@ IMAGES, FORMAT_1 = digits()[0], Path(__file__).parent / "format_1"
 ROWS = from_labels(torch.arange(64) % 4).float()
 
 
-@pytest.fixture(params=[InformationGuard, Guard])
+BUILDERS = {
+    "InformationGuard": lambda: InformationGuard(2.0),
+    "Guard": lambda: Guard(ROWS, 3),
+    "per_dimension": lambda: InformationGuard(per_dimension=2.0, dimensions=2),
+}
+WITH_ONE_WEIGHT = pytest.mark.parametrize("new", ["InformationGuard", "Guard"], indirect=True)
+
+
+@pytest.fixture(params=BUILDERS)
 def new(request):
-    """Builds either guard, for a latent of 3 dimensions."""
-    return lambda: Guard(ROWS, 3) if request.param is Guard else InformationGuard(2.0)
+    """Builds a guard, for a latent of 3 dimensions."""
+    return BUILDERS[request.param]
 
 
 def means(step):
@@ -148,10 +161,11 @@ def test_validation_changes_nothing(new):
         with torch.inference_mode():
             term(guard.train(), means(step))
         term(guard.eval(), means(step))
-    assert guard.weight != 1
+    assert (guard.weight != 1).any()
     assert_same(state(guard), before)
 
 
+@WITH_ONE_WEIGHT
 def test_a_state_keeps_its_keys_and_shapes_and_can_be_cast(new):
     guard, other = new(), new()
     gradients(lambda mu: term(guard, mu), range(13))
@@ -214,19 +228,17 @@ def test_a_batch_of_nan_is_survived(new):
     guard = new()
     for step in range(80):
         last = term(guard, means(step) * (math.nan if step in (0, 4, 5, 6, 7) else 1))
-    assert last.isfinite() and guard.controller.level > 0.5
+    assert last.isfinite() and guard.controller.level.max() > 0.5
 
 
+@WITH_ONE_WEIGHT
 def test_the_device_is_followed_and_read_once_in_50_calls(new):
-    on_meta, guard = new(), new()
-    for step in range(49):  # A tensor on the meta device has no values, so a read would raise.
-        term(on_meta, means(step).detach().to("meta").requires_grad_()).backward()
-    counts = []
+    guard, counts = new(), []
     with HostReads() as reads:
-        for step in range(210):
-            term(guard, means(step)).backward()
+        for step in range(110):
+            term(guard, means(step).detach().to("meta").requires_grad_()).backward()
             counts.append(reads.count)
-    assert np.count_nonzero(np.diff([0, *counts])) == 4
+    assert np.count_nonzero(np.diff([0, *counts])) == 2
 
 
 def ranks_job():
@@ -258,8 +270,9 @@ def test_a_constant_latent_warns_once(new):
     guard = new()
     with pytest.warns(GuardWarning, match="out of reach") as caught:
         for _ in range(1200):
-            term(guard, torch.ones(64, 3))
-    assert len(caught) == 1 and 0 < guard.weight < 1.01e8
+            term(guard, torch.ones(64, 3, requires_grad=True))
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert 0 < guard.weight.min() <= guard.weight.max() < 1.01e8
 
 
 def test_a_slow_rise_is_not_out_of_reach():
@@ -267,6 +280,144 @@ def test_a_slow_rise_is_not_out_of_reach():
     for step in range(1000):
         term(guard, noise * math.exp((step - 760) / 200))
     assert guard.weight < 1e-5 and not guard.progress.gave_up
+
+
+def test_a_rise_of_the_users_weight_passes_while_there_is_information_to_spare():
+    guard = InformationGuard(0.5)
+    for step in range(200):
+        mu = torch.randn(128, 8)
+        guard(min(1, step / 100) * as_latent(mu, -3.0).kl().sum(1).mean(), mu, -3.0)
+    assert guard.weight == 1
+
+
+def clustered(guard, spread):
+    """Four far clusters, each with a signal of variance 1 / spread − 1 in 16 dimensions."""
+    variance = (spread * guard.weight).clamp(max=1).expand(16)
+    mu = torch.randn(128, 16) * (1 - variance).sqrt()
+    mu[:, :2] += 9 * torch.randint(2, (128, 2))
+    return as_latent(mu.requires_grad_(), variance.log()), -variance.log() / 2
+
+
+def test_a_target_past_log_n_is_held_where_one_gaussian_overstates_it():
+    torch.manual_seed(0)
+    guard = InformationGuard(14.0)
+    for _ in range(500):
+        batch, nats = clustered(guard, spread=2)
+        guard(batch.kl().sum(1).mean(), batch.posterior)
+    assert nats.sum() + math.log(4) == pytest.approx(14, rel=0.1) and guard.correction < 0.95
+
+
+def test_a_wide_latent_that_copies_its_signal_counts_it_once():
+    torch.manual_seed(0)
+    guard, copies = InformationGuard(7.0), torch.eye(10).repeat(1, 1000) * (3 / 1000) ** 0.5
+    for _ in range(64):
+        guard(torch.tensor(1.0), torch.randn(32, 10) @ copies, 0.0)
+    assert guard.information == pytest.approx(10 * math.log(2), rel=0.1)
+
+
+def test_each_dimensions_kl_gets_its_own_weight_whatever_the_reduction():
+    guard = InformationGuard(per_dimension=1.0, dimensions=2)
+    scales = torch.tensor([0.1, 9.0, 1.0])
+    gradients(lambda mu: term(guard, scales * mu), range(40))
+    mu = means(0)
+    guard.eval()(5 * mu.square().sum(1), mu, 0.0).sum().backward()
+    assert guard.weight[2] < guard.weight[0] == 1
+    assert_close(mu.grad, 10 * guard.weight * mu.detach(), rtol=1e-3, atol=0)
+
+
+def test_our_own_loop_keeps_dimensions_alive_and_its_model_opens(tmp_path):
+    options = {"latent_dim": 8, "steps": 500, "kl_weight": 100, "progress": False}
+    model = training.fit(IMAGES, "information_guard", per_dimension=0.4, dimensions=5, **options)
+    assert model.curve[-1]["train_live_dimensions"] == 5
+    model.save(tmp_path / "model")
+    assert_same(state(training.load(tmp_path / "model")), state(model))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either target"),
+        ({"target": 2, "dimensions": 3}, "needs per_dimension"),
+        ({"per_dimension": 1, "dimensions": 4}, "only 3"),
+        ({"per_dimension": 1}, "not detached"),
+    ],
+)
+def test_a_wrong_use_of_per_dimension_is_refused(options, message):
+    with pytest.raises(BadInput, match=message):
+        InformationGuard(**options)((mu := means(0)).sum(), mu.detach(), 0.0)
+
+
+@pytest.mark.parametrize("clean_scale", [1.0, 0.3])
+def test_evaluation_batches_that_hold_less_than_training_ones_warn_once(clean_scale):
+    torch.manual_seed(0)
+    guard, in_order = InformationGuard(1.5), 2 * torch.randn(2000, 2)
+    in_order = in_order[in_order[:, 0].argsort()]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(400):
+            if step % 100 == 0:
+                for mu in (clean_scale * (step > 0) * in_order).split(50):
+                    term(guard.eval(), mu)
+            term(guard.train(), 2 * torch.randn(64, 2))
+    assert ["Dropout" in str(each.message) for each in caught] == [True] * (clean_scale < 1)
+
+
+def test_buffers_that_are_cast_in_place_as_by_fsdp_come_back(new):
+    plain, cast = new(), new()
+    for buffer in cast.buffers():
+        buffer.data = buffer.bfloat16()
+    found, expected = (gradients(lambda mu, g=g: term(g, mu)) for g in (cast, plain))
+    assert_close(found, expected, rtol=0.02, atol=1e-4)
+
+
+@pytest.mark.parametrize("order", ["balanced", "in runs of one class"])
+def test_a_z_that_holds_nothing_has_no_margin_under_other_class_shares(order):
+    torch.manual_seed(0)
+    guard, margins = Guard.fit(labels=[0] * 90 + [1] * 10, latent_dim=4), []
+    for step in range(300):
+        mixed, pure = torch.randint(2, (64,)), torch.full((64,), step // 30 % 2)
+        guard(torch.randn(64, 4), mixed if order == "balanced" else pure)
+        margins.append(guard.margin)
+    assert max(margins) < 0.02
+
+
+def test_batches_of_another_scale_warn_and_the_guard_stands_aside():
+    guard = Guard.fit(255 * IMAGES, 8)
+    with pytest.warns(GuardWarning, match="another scale"):
+        for _ in range(200):
+            guard(torch.randn(128, 8), IMAGES[torch.randint(1000, (128,))])
+    assert guard.margin < 0.02 and guard.weight < 0.01
+
+
+def test_the_guard_starts_soon_and_alike_at_any_scale_of_the_loss():
+    guards = {scale: Guard.fit(IMAGES, 8) for scale in (1e-3, 1e4)}
+    for scale, guard in guards.items():
+        train(Loop(steps=250, loss_scale=scale), guard)
+    small, large = guards.values()
+    assert large.margin > 0.2 and small.margin == pytest.approx(large.margin, abs=0.02)
+    assert large.weight / small.weight == pytest.approx(1e7, rel=0.1)
+
+
+def test_labels_take_no_matrix_of_rows_by_classes():
+    labels = torch.arange(20_000) ** 2 % 199
+    with profile(profile_memory=True) as memory:
+        guard = Guard.fit(labels=labels, latent_dim=8)
+    assert max(event.cpu_memory_usage for event in memory.events()) < 1e6
+    rows = from_labels(labels.unique(return_inverse=True)[1])
+    assert guard.information == pytest.approx(information(rows))
+
+
+def test_a_frame_is_read_by_column_name_and_its_whole_numbers_are_numbers():
+    generator = np.random.default_rng(0)
+    kinds = generator.integers(2, size=400)
+    answers = np.array([[4, 4, 2, 2], [2, 2, 4, 4]])[kinds] + generator.integers(-1, 2, (400, 4))
+    frame = pd.DataFrame(answers, columns=list("abcd")).assign(ward=np.array(["x", "y"])[kinds])
+    guard = Guard.fit(frame, latent_dim=1)
+    rows = guard.teacher_rows(frame, 400)
+    assert mutual_info_score(kinds, rows.argmax(1)) > 0.6
+    assert_same(guard.teacher_rows(frame.iloc[:, ::-1], 400), rows)
+    with pytest.raises(BadInput, match="tokens=True"):
+        Guard.fit(answers, latent_dim=1)
 
 
 def test_the_gradient_is_the_weighted_force_of_the_readout():
@@ -309,6 +460,17 @@ def test_a_state_of_format_1_loads_whole():
     assert_close(found, {key: torch.tensor(value) for key, value in expected.items()})
     guard.train()(z, x[:64])
     assert 1 < guard.weight / expected["weight"] < 1.2
+
+
+@pytest.mark.parametrize("name", ["InformationGuard", "Guard"])
+def test_a_state_of_format_2_loads_and_goes_on(name):
+    folder, guard = FORMAT_1.with_name("format_2") / "guards", BUILDERS[name]()
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    guard.load_state_dict(load_file(folder / f"{name}.safetensors"))
+    found = {"weight": guard.weight.item(), "term": term(guard.eval(), means(40)).item()}
+    gradients(lambda mu: term(guard.train(), mu), range(40, 80))
+    found["weight_after_40_calls"] = guard.weight.item()
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_stored_teacher_that_took_ids_as_numbers_still_does():

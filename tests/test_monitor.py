@@ -47,7 +47,7 @@ def test_a_late_collapse_warns_with_no_call_of_compute():
     with pytest.warns(CollapseWarning, match="after 200 updates") as caught:
         for step in range(400):
             monitor.update(torch.randn(16, 4) * (step < 120) + 3, 0.0)
-    assert len(caught) == 1
+    assert len(caught) == 1 and caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("batch_size", [1, 5000])
@@ -59,6 +59,15 @@ def test_a_linear_gaussian_channel_gives_its_exact_values_as_plain_floats(batch_
     exact |= {"live_dimensions": 2, "active_units": 2}
     assert json.loads(json.dumps(monitor.compute())) == pytest.approx(exact, rel=0.1)
     assert {type(value) for value in monitor.compute().values()} == {float}
+
+
+@pytest.mark.parametrize("nats", [5, 7, 40])
+def test_a_reading_is_right_near_and_past_log_n(nats):
+    monitor, live = Monitor(), torch.arange(16) < 10
+    monitor.update(live * torch.randn(1024, 16) * math.expm1(nats / 5) ** 0.5, 0.0)
+    reading = monitor.compute()
+    assert reading["information"] == pytest.approx(nats, rel=0.04)
+    assert reading["live_dimensions"] == 10
 
 
 def test_what_the_prior_predicts_and_what_is_padding_do_not_count():
