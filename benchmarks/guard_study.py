@@ -127,7 +127,9 @@ def cost(data_dir: str | None, steps: int, counted: int = 100) -> Found:
     methods = {"plain": Method(), "plain again": Method(), "Monitor": Monitored()}
     methods |= {"InformationGuard": METHODS["information_guard"], "Guard": METHODS["guard"]}
     methods["InformationGuard, 20 nats"] = InformationGuarded(target=20)
-    methods["InformationGuard, 20 dimensions"] = InformationGuarded(per_dimension=0.5, dimensions=20)
+    methods["InformationGuard, 20 dimensions"] = InformationGuarded(
+        per_dimension=0.5, dimensions=20
+    )
     data, loops = load_data("cifar10", data_dir, rows=10_000), {}
     teacher = Teacher.fit(data.train["inputs"], guard_spec(128))
     for name, method in methods.items():

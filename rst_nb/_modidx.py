@@ -1991,6 +1991,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                           'rst_nb/training/measurements.py'),
                                               'rst_nb.training.measurements.landing': ( 'library/training/measurements.html#landing',
                                                                                         'rst_nb/training/measurements.py'),
+                                              'rst_nb.training.measurements.latent_use': ( 'library/training/measurements.html#latent_use',
+                                                                                           'rst_nb/training/measurements.py'),
                                               'rst_nb.training.measurements.likelihood': ( 'library/training/measurements.html#likelihood',
                                                                                            'rst_nb/training/measurements.py'),
                                               'rst_nb.training.measurements.log_ratio': ( 'library/training/measurements.html#log_ratio',

@@ -394,7 +394,7 @@ def test_the_guard_starts_soon_and_alike_at_any_scale_of_the_loss():
     for scale, guard in guards.items():
         train(Loop(steps=250, loss_scale=scale), guard)
     small, large = guards.values()
-    assert large.margin > 0.2 and small.margin == pytest.approx(large.margin, abs=0.02)
+    assert large.margin > 0.2 and abs(small.margin - large.margin) < 0.02
     assert large.weight / small.weight == pytest.approx(1e7, rel=0.1)
 
 

@@ -88,7 +88,8 @@ def test_a_categorical_variable_is_one_unit():
     monitor, logits = Monitor(), torch.zeros(400, 3, 4)
     logits[:, 0] = 30 * torch.eye(4).repeat(100, 1)
     monitor.update(Categorical(logits=logits))
-    exact = {"information": math.log(4), "kl": math.log(4), "live_dimensions": 1, "active_units": 1}
+    midpoint = (math.log(400 / 100) + math.log(399 / 99)) / 2  # With a row's own density, and not.
+    exact = {"information": midpoint, "kl": math.log(4), "live_dimensions": 1, "active_units": 1}
     assert monitor.compute() == pytest.approx(exact, abs=1e-3)
 
 

@@ -115,13 +115,18 @@ def rows_in_time(width: int) -> int:
     return max(2 * DENSITY_ROWS, 2**22 // width)
 
 
-def estimate(q: Posterior, seed: int, scored: int = 512) -> float:
-    "The information in nats, at any size. The first `scored` rows are scored against all."
+def estimate(q: Posterior, seed: int, scored: int = 512, density: bool = True) -> float:
+    """The information in nats, at any size. The first `scored` rows are scored against all.
+
+    With no `density`, the quick bound takes its place.
+    """
     terms = pairwise_in_chunks(q, min(scored, len(q)), own_generator(q, seed))
     pairwise = float(midpoint(terms.lower, len(q)).mean())
     saturated = terms.lower.mean() > math.log(len(q) / ROWS_PER_KIND)
     if len(q) < DENSITY_ROWS or not (saturated and terms.upper.mean() > FEW_NATS):
         return pairwise
+    if not density:
+        return max(float(terms.lower.mean()), float(quick_bound(q)))
     bounds = []
     if isinstance(q, Gaussian) and (bound := float(quick_bound(q))) < len(q) / ROWS_PER_NAT:
         bounds.append(bound)

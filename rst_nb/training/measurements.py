@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NEED_A_VIEW', 'MEASUREMENTS', 'TEACHER_MEASUREMENTS', 'fixed_generator', 'noise_for', 'reconstructions', 'samples',
-           'blocks', 'block_swaps', 'members', 'probe_matrix', 'decoder_route', 'code_use', 'audits',
+           'blocks', 'block_swaps', 'members', 'probe_matrix', 'decoder_route', 'code_use', 'audits', 'latent_use',
            'mutual_information', 'aggregate', 'landing', 'hierarchy', 'variances', 'log_ratio', 'log_weights', 'bounds',
            'likelihood', 'drawn', 'examples', 'valid_share', 'valid_molecules', 'as_distribution', 'audit_by_part',
            'world_model', 'rollouts', 'prediction', 'predicted_frames', 'rollout_margins', 'components',
@@ -149,6 +149,14 @@ def audits(run: Evaluation) -> dict[str, dict[str, Any]]:
         | {"lower_bound": max((t.lower_bound for t in report.tests if t.code == "z"), default=0.0)}
         for view, report in reports.items()
     }
+
+
+def latent_use(run: Evaluation) -> dict[str, float]:
+    "The audit's estimate of I(x; z) on the test split, at any size, and the live dimensions."
+    q = gaussian(run.test.posterior)
+    report = audit(q.mean, logvar=q.log_variance, seed=run.model.settings.seed)
+    live = len(report.live_dimensions or ())
+    return {"information": report.information or 0.0, "live_dimensions": live}
 
 
 def mutual_information(run: Evaluation) -> float:
@@ -378,7 +386,7 @@ def by_name(*measurements: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
 NEED_A_VIEW = by_name(probe_matrix, block_swaps, audits, components)
 NEED_A_VIEW |= by_name(*map(on_both_splits, [decoder_route, landing, hierarchy]))
 MEASUREMENTS = NEED_A_VIEW | by_name(reconstructions, samples, examples, valid_molecules)
-MEASUREMENTS |= by_name(mutual_information, variances, likelihood, audit_by_part)
+MEASUREMENTS |= by_name(mutual_information, latent_use, variances, likelihood, audit_by_part)
 MEASUREMENTS |= by_name(prediction, predicted_frames, rollout_margins)
 MEASUREMENTS |= by_name(*map(on_both_splits, [code_use, aggregate]))
 

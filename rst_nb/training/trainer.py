@@ -20,7 +20,8 @@ from torch.optim import Optimizer
 from ..certificate import Certificate, alignment_loss, certify, check_teacher
 from ..diagnostics import gradient_dominance
 from ..errors import BadInput, choose
-from ..monitor import Monitor
+from ..information.recent import Recent
+from ..monitor import read
 from ..path import alpha_star
 from ..placement import ignores_default_device
 from ..teacher import Teacher
@@ -130,11 +131,12 @@ def elbo(step: Step) -> dict[str, float]:
 
 
 def information(step: Step) -> dict[str, float]:
-    "The first latent's information and active units, as a `Monitor` reads them."
+    "The first latent's information and counts of dimensions, as a `Monitor` reads them."
     latent = next(iter(step.inference.latents.values()))
-    monitor = Monitor(rows=max(2, len(latent)), min_nats=0)
-    monitor.update(latent.posterior, prior=latent.prior, mask=latent.mask)
-    return {key: value for key, value in monitor.compute().items() if key != "kl"}
+    recent = Recent(len(latent))
+    recent.add(latent)
+    reading = read(recent, seed=1, scored=len(latent), density=False)
+    return {key: value for key, value in reading.items() if key != "kl"}
 
 # %% ../../nbs/library/training/09_trainer.ipynb #0494ff44
 def multiplier(step: Step) -> dict[str, float]:
