@@ -20,6 +20,7 @@ from rst_nb.runs import jobs as runs
 from rst_nb.runs.batch import in_order, run_batch, still_to_do
 from rst_nb.runs.jobs import Environment
 from rst_nb.runs.store import Store
+from rst_nb.runs.workers import local_cluster
 from rst_nb.teacher import Teacher
 from rst_nb.training import Callback, data, load
 from rst_nb.training.loop import Checkpoint
@@ -318,3 +319,17 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, digits):
     assert Teacher.load("~/teacher").spec == digits[1].spec
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
     assert Store("~/out").folder == tmp_path / "home/out"
+
+
+@pytest.mark.slow
+def test_a_remote_worker_keeps_its_checkpoint_until_the_result_is_stored(tmp_path, monkeypatch):
+    def checkpoints_after_a_batch():
+        store, where = Store(tmp_path / "out"), runs.Environment(device="cpu")
+        run_batch([RST], store, where, scheduler=cluster.scheduler_address, progress=False)
+        return len(list(tmp_path.glob("cache/checkpoints/*.safetensors")))
+
+    with local_cluster(1) as cluster:
+        with monkeypatch.context() as patch:
+            patch.setattr(Store, "write", full_disk)
+            assert checkpoints_after_a_batch() == 1
+        assert checkpoints_after_a_batch() == 0

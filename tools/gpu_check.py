@@ -23,8 +23,8 @@ from xml.etree import ElementTree
 
 import click
 import torch
-from torch import Tensor
-from torch.distributions import Normal
+from torch import Tensor, nn
+from torch.distributions import Laplace, Normal
 
 from rst_nb.audit import audit
 from rst_nb.certificate import certify, information
@@ -38,17 +38,20 @@ from rst_nb.reproduce import configs_of, notebook
 from rst_nb.runs.jobs import Environment, execute
 from rst_nb.runs.workers import default_jobs
 from rst_nb.teacher import Teacher, TeacherSpec
-from rst_nb.training import Callback, fit
+from rst_nb.training import Callback, FittedModel, fit
 from rst_nb.training.data import load_data
 from rst_nb.training.data.own import own_data
 from rst_nb.training.devices import choose_device, describe
 from rst_nb.training.evaluation import Evaluation
 from rst_nb.training.loop import Loop
 from rst_nb.training.methods import METHODS
+from rst_nb.training.models import MODELS
+from rst_nb.training.models.base import seeded
 from rst_nb.training.trainer import build, train
 from rst_nb.witness import Witness
 
 ROOT, QUICK = Path(__file__).parent.parent, PROFILES["quick"]
+NETWORKS, ROWS = [*MODELS, "own modules"], 200
 Found = dict[str, Any]
 Check = Callable[[str], Found]
 
@@ -114,6 +117,34 @@ def check_method(method: str, device: str) -> Found:
     return {"passed": all(part["passed"] for part in found.values()), **found}
 
 
+def example(network: str) -> Found:
+    """Arguments of `fit` for one of our networks, or for "own modules"."""
+    if network == "own modules":
+        with seeded(0):
+            halves = {"encoder": nn.Linear(8, 2 * 8), "decoder": nn.Linear(8, 8)}
+        return {"x": digits()[2][:ROWS], "latent_dim": 8, **halves}
+    if network == "world":
+        return {"x": load_data("moving_shapes", rows=ROWS).train["inputs"], "model": network}
+    images, _, table = digits()
+    strings = [
+        " ".join(f"{value:.0f}" for value in row if value > 0) or "0" for row in table[:ROWS]
+    ]
+    x = {"images": images[:ROWS], "a table": table[:ROWS], "text": strings}[MODELS[network][0]]
+    return {"x": x, "model": network}
+
+
+def fit_network(network: str, device: str, **options: Any) -> FittedModel:
+    """A short run. A network with several latents has no default view, so it gets no teacher."""
+    method = "vae" if network in ("hierarchical", "world") else "rst"
+    defaults = {"method": method, "batch_size": 32, "curve_points": 1, "curve_rows": 32}
+    return fit(**example(network) | defaults | options, device=device, progress=False)
+
+
+def measure_network(network: str, device: str) -> Found:
+    end = fit_network(network, device, steps=40).curve[-1]
+    return {"negative_elbo": end["train_reconstruction"] + end["train_kl"]}
+
+
 def measure_teacher(device: str) -> Found:
     images = digits()[0].to(device)
     rows = Teacher.fit(images, QUICK.teacher).to(device)(images)
@@ -133,20 +164,35 @@ def measure_witness(device: str) -> Found:
     return {"margin": certify(rows, log_prob).margin, "error": float((log_prob - rows.log()).std())}
 
 
+def audits(x: Tensor, mu: Tensor) -> dict[str, Found]:
+    """The arguments of each kind of audit, for a latent `mu` of 8 dimensions."""
+    q, steps, x = Normal(mu, 1.0), mu.reshape(-1, 4, 2), x.flatten(1).float()
+    with seeded(0):
+        teacher = nn.Sequential(nn.LayerNorm(x.shape[1]), nn.Linear(x.shape[1], 5), nn.Softmax(1))
+
+    def loss(z: Tensor, rows: Tensor) -> Tensor:
+        return (z - mu.index_select(0, rows)).square().sum(1)
+
+    layers = {"top": q, "low": Normal(0 * mu, 1.0)}
+    return {
+        "gaussian": {"mu": q, "x": x},
+        "sharp": {"mu": mu, "std": 0.01},
+        "laplace": {"mu": Laplace(mu, 1.0)},
+        "categorical": {"logits": 4 * mu},
+        "codebook": {"indices": mu.argmax(1)},
+        "labels": {"mu": q, "labels": mu.argmax(1), "groups": torch.arange(len(mu)).to(mu) // 2},
+        "teacher": {"mu": q, "x": x, "teacher": teacher.to(mu.device)},
+        "prior": {"mu": q, "prior": Normal(mu / 2, 1.0)},
+        "given": {"mu": q, "given": mu[:, :2]},
+        "mask": {"mu": Normal(steps, 1.0), "mask": steps[..., 0] < 9},
+        "layers": {"mu": layers, "decoder_loss": lambda z, rows: loss(z["top"], rows)},
+        "decoder": {"mu": q, "decoder_loss": loss},
+    }
+
+
 def measure_audits(device: str) -> Found:
     x, _, mu = digits()
-    x, mu = x.to(device), mu.to(device)
-    q = Normal(mu, 1.0)
-    reports = {
-        "gaussian": audit(q, x=x),
-        "categorical": audit(logits=4 * mu),
-        "codebook": audit(indices=mu.argmax(1)),
-        "prior": audit(q, prior=Normal(mu / 2, 1.0)),
-        "given": audit(q, given=mu[:, :2]),
-        "mask": audit(Normal(mu.view(-1, 4, 2), 1.0), mask=mu.view(-1, 4, 2)[..., 0] < 9),
-        "layers": audit({"top": q, "low": Normal(0 * mu, 1.0)}),
-        "decoder": audit(q, decoder_loss=lambda z, rows: (z - mu[rows]).square().sum(1)),
-    }
+    reports = {kind: audit(**each) for kind, each in audits(x.to(device), mu.to(device)).items()}
     verdicts = {f"{name}_verdict": report.verdict for name, report in reports.items()}
     return verdicts | {name: report.information for name, report in reports.items()}
 
@@ -230,6 +276,8 @@ def checks(device: str) -> Iterator[tuple[str, Check]]:
     yield "tests", gpu_tests
     for method in METHODS:
         yield f"method {method}", partial(check_method, method)
+    for network in NETWORKS:
+        yield f"network {network}", partial(compare, partial(measure_network, network), 0.25)
     yield "teacher", partial(compare, measure_teacher, 1e-4)
     yield "witness", partial(compare, measure_witness, 1e-5)
     yield "audit", partial(compare, measure_audits, 1e-3)

@@ -250,6 +250,7 @@ class Guard(Adaptive):
         super().__init__(checked_target(target, held), controller, HIGHEST, synchronise)
         self.information, self.room = held, math.log(30 if target is None else 1000)
         self.teacher = in_float32(teacher) if type(teacher) is Teacher else teacher
+        self.used: tuple[Tensor, ...] = ()  # What the latest call scored with, in case of a replay.
         self.table: Table | None = None  # The columns of the frame that it was fitted on.
         self.readout, self.pull, self.shared = Readout(mean, held, latent_dim, gain), Pull(), False
         self.to(given.device).train()
@@ -407,6 +408,11 @@ class Guard(Adaptive):
         super().train(mode)
         if isinstance(self.teacher, nn.Module):
             self.teacher.eval()
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.used = tuple(tensor.to(self.controller.level.device) for tensor in self.used)
         return self
 
     def from_format_2(self, state: State) -> State:

@@ -15,6 +15,7 @@ from torch import Generator, Tensor
 
 from ..errors import BadInput
 from .density import density_terms, gaussian_information
+from .general import General
 from .latent import Latent, join_latents
 from .pairwise import by_dimension, midpoint, pairwise_in_chunks
 from .posterior import Categorical, Gaussian, Posterior
@@ -45,8 +46,13 @@ class Recent:
             self.rows -= len(self.batches.pop())
 
     def move(self, device: torch.device) -> None:
-        "Take the rows to `device`."
-        self.batches = deque(batch.map(lambda tensor: tensor.to(device)) for batch in self.batches)
+        "Take the rows to `device`. A torch distribution cannot be moved, so its rows are dropped."
+        self.batches = deque(
+            batch.map(lambda tensor: tensor.to(device))
+            for batch in self.batches
+            if not isinstance(batch.posterior, General) or batch.posterior.device == device
+        )
+        self.rows = sum(map(len, self.batches))
 
     def joined(self) -> Latent:
         "The rows as one batch, relative to their priors, on the newest batch's device."

@@ -140,7 +140,7 @@ class Queue:
     def start(self, config: Config, pool: Workers) -> None:
         "Start the config's next job, unless it is claimed or another batch has done it."
         data, needed = self.waiting[config], teacher_of(config)
-        where = replace(self.where, fingerprint=data)
+        where = replace(self.where, fingerprint=data, to_be_stored=True)
         teacher = self.store.teacher(needed, data) if needed else None
         if needed and teacher is None:
             if self.claim(claim := f"fit-{name(needed)}-{data}"):
@@ -190,6 +190,9 @@ def finish(queue: Queue, future: Future[Attempt], pool: Workers) -> None:
         pool.count(done)
         if isinstance(done.value, job.Result):
             queue.settle(config, queue.store.write(done.value))
+            pool.run_on(
+                done.worker, job.remove_checkpoint, done.value.record.name, queue.where.checkpoints
+            )
         elif needed := teacher_of(config):
             done.value.save(queue.store.teacher_path(needed, queue.waiting[config]))
     except Exception as error:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Environment', 'open_data', 'DataUnavailable', 'reopen_data', 'data_fingerprint', 'fit_teacher', 'Result', 'measure',
-           'measure_stored', 'run_teacher', 'run_model', 'execute']
+           'measure_stored', 'run_teacher', 'checkpoint_path', 'remove_checkpoint', 'run_model', 'execute']
 
 # %% ../../nbs/library/runs/01_jobs.ipynb #84856862
 from collections.abc import Callable, Mapping
@@ -40,7 +40,8 @@ class Environment:
     """Where the data is, which device to use, where checkpoints go, and whether to show progress.
 
     `loaders` carries data sets that were given an id in one process to the workers in others.
-    With a `fingerprint`, any other copy of the data is refused.
+    With a `fingerprint`, any other copy of the data is refused. If the result is `to_be_stored`,
+    the run's checkpoint stays until then.
     """
 
     data_dir: str | Path | None = None
@@ -49,6 +50,7 @@ class Environment:
     progress: bool = False
     loaders: Mapping[str, Loader] = field(default_factory=dict)
     fingerprint: str | None = None
+    to_be_stored: bool = False
 
 
 def open_data(config: Config, where: Environment) -> Data:
@@ -131,10 +133,19 @@ def run_teacher(record: Record, data: Data, teacher: Teacher) -> Result:
     return measure(record, TEACHER_MEASUREMENTS, teacher, data)
 
 # %% ../../nbs/library/runs/01_jobs.ipynb #2d58277e
+def checkpoint_path(name: str, folder: Path | None) -> Path:
+    "Where the run with this `name` has its checkpoint. With no `folder`, in this machine's cache."
+    return (folder or cache_folder() / "checkpoints") / f"{name}.safetensors"
+
+
+def remove_checkpoint(name: str, folder: Path | None) -> None:
+    "Delete it, if it is there."
+    checkpoint_path(name, folder).unlink(missing_ok=True)
+
+
 def run_model(record: Record, data: Data, teacher: Teacher | None, where: Environment) -> Result:
     "Train, evaluate and measure."
-    config, folder = record.run, where.checkpoints or cache_folder() / "checkpoints"
-    checkpoint = folder / f"{record.name}.safetensors"
+    config, checkpoint = record.run, checkpoint_path(record.name, where.checkpoints)
     adopt_checkpoint(config, data.fingerprint, checkpoint)
     model, splits = build(config, data, teacher, choose_device(where.device))
     try:
@@ -152,7 +163,7 @@ def run_model(record: Record, data: Data, teacher: Teacher | None, where: Enviro
         result = replace(measure(record, MEASUREMENTS, run), model=model.cpu())
         curves = pd.DataFrame(history.curve).to_csv(index=False, float_format="%.5g")
         result.files["curves.csv"] = curves.encode()
-    if where.checkpoints is None:  # A store removes its own, once the record is safely written.
+    if not where.to_be_stored:
         checkpoint.unlink(missing_ok=True)
     return result
 

@@ -109,6 +109,11 @@ class Workers:
         future: Future[Attempt] = executor.submit(attempt, True, function, *arguments)
         return future
 
+    def run_on(self, worker: str, function: Callable[..., Any], *arguments: Any) -> None:
+        "Make a quick call on one worker of a cluster, if that worker is still there."
+        if self.client is not None and worker in self.client.nthreads():
+            self.client.run(function, *arguments, workers=[worker], on_error="ignore")
+
     def count(self, done: Attempt) -> bool:
         "Count an attempt for or against its worker, and return whether any worker is left."
         self.faults[done.worker] = self.faults[done.worker] + 1 if done.fault else 0

@@ -81,8 +81,14 @@ def train_seeded(model: FittedModel, splits: dict[str, Split], callbacks: list[C
     "Train, and say whether to the end. Dropout gets the model's seed, and global generators stay."
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise BadInput("Every parameter of the encoder and the decoder is frozen.")
-    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-        torch.manual_seed(model.settings.seed)
+    gpus = [model.device] if model.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(
+            model.settings.seed
+        )  # torch.manual_seed takes all GPUs.
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(model.settings.seed)
         try:
             train(model, splits, [latest := LatestLoop(), *callbacks])
         except Diverged as error:

@@ -151,7 +151,8 @@ def gradients(step: Step) -> dict[str, float]:
     if not isinstance(method := model.settings.method, RST):
         raise BadInput(f"The method {method.name} has no alignment loss to take a gradient of.")
     small = Step(model, step.split, Batch(batch.rows[:count], batch.noise[:count], batch.progress))
-    with torch.enable_grad():
+    # The model is in eval mode, in which cuDNN runs no RNN backward.
+    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
         pull, other = method.alignment_term(small), small.reconstruction + method.kl_term(small)
         ratio, cosine = gradient_dominance(pull, other, model.network.encoder_parameters())
     return {"gradient_ratio": ratio, "gradient_cosine": cosine}
@@ -234,12 +235,14 @@ def fit_encoder(
     encoder: nn.Module, inputs: Tensor, teacher: Tensor, witness: Witness, steps: int = 300
 ) -> Certificate:
     "The certificate, on these rows, of a copy of `encoder` trained on the alignment loss alone."
-    encoder, rows = deepcopy(encoder), check_teacher(teacher)
+    encoder, device = deepcopy(encoder), next(encoder.parameters()).device
+    inputs, rows = inputs.to(device), check_teacher(teacher).to(device)
+    witness = deepcopy(witness).to(device)
 
     def loss(batch: Batch) -> Tensor:
         return alignment_loss(rows[batch.rows], witness.log_prob(encoder(inputs[batch.rows])))
 
-    optimise(encoder, descent(loss), len(inputs), Plan(steps))
+    optimise(encoder, descent(loss), len(inputs), Plan(steps), capture=False)
     with torch.no_grad():
         codes = torch.cat([encoder.eval()(chunk) for chunk in inputs.split(512)])
     return certify(rows, witness.log_prob(codes))
