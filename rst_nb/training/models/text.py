@@ -68,7 +68,7 @@ class NextToken(nn.Module):
             return functional.nll_loss(self.log_prob(states), tokens, reduction="none")
         return adaptive_loss(self.layer, states, tokens)
 
-# %% ../../../nbs/library/training/models/05_text.ipynb #695705d9
+# %% ../../../nbs/library/training/models/05_text.ipynb #302971d1
 class Lstm(nn.LSTM):
     "An LSTM outside CUDA's autocast, which would run it in float16 even when asked for bfloat16."
 
@@ -76,7 +76,7 @@ class Lstm(nn.LSTM):
         with torch.autocast("cuda", enabled=False):
             return super().forward(inputs, state)
 
-
+# %% ../../../nbs/library/training/models/05_text.ipynb #695705d9
 class TextVAE(GaussianVAE):
     "For rows of up to `length` tokens of `kinds` kinds."
 
