@@ -1966,8 +1966,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                 'rst_nb/training/loop.py')},
             'rst_nb.training.measurements': { 'rst_nb.training.measurements.aggregate': ( 'library/training/measurements.html#aggregate',
                                                                                           'rst_nb/training/measurements.py'),
-                                              'rst_nb.training.measurements.as_distribution': ( 'library/training/measurements.html#as_distribution',
-                                                                                                'rst_nb/training/measurements.py'),
                                               'rst_nb.training.measurements.audit_by_part': ( 'library/training/measurements.html#audit_by_part',
                                                                                               'rst_nb/training/measurements.py'),
                                               'rst_nb.training.measurements.audits': ( 'library/training/measurements.html#audits',

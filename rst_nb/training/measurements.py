@@ -6,9 +6,9 @@
 __all__ = ['NEED_A_VIEW', 'MEASUREMENTS', 'TEACHER_MEASUREMENTS', 'fixed_generator', 'noise_for', 'reconstructions', 'samples',
            'blocks', 'block_swaps', 'members', 'probe_matrix', 'decoder_route', 'code_use', 'audits', 'latent_use',
            'mutual_information', 'aggregate', 'landing', 'hierarchy', 'variances', 'log_ratio', 'log_weights', 'bounds',
-           'likelihood', 'drawn', 'examples', 'valid_share', 'valid_molecules', 'as_distribution', 'audit_by_part',
-           'world_model', 'rollouts', 'prediction', 'predicted_frames', 'rollout_margins', 'components',
-           'on_both_splits', 'by_name', 'search', 'path_curve', 'variance_toy']
+           'likelihood', 'drawn', 'examples', 'valid_share', 'valid_molecules', 'audit_by_part', 'world_model',
+           'rollouts', 'prediction', 'predicted_frames', 'rollout_margins', 'components', 'on_both_splits', 'by_name',
+           'search', 'path_curve', 'variance_toy']
 
 # %% ../../nbs/library/training/12_measurements.ipynb #41a3e828
 import math
@@ -22,7 +22,6 @@ import torch
 from scipy.cluster.hierarchy import cut_tree, linkage
 from scipy.optimize import brentq
 from torch import Generator, Tensor
-from torch.distributions import Distribution, Normal, OneHotCategorical
 
 from ..audit import audit
 from ..certificate import alignment_loss, certify, information
@@ -296,21 +295,14 @@ def valid_molecules(run: Evaluation) -> float:
     return valid_share(run.model.form.restore(drawn(run, 1000)))
 
 # %% ../../nbs/library/training/12_measurements.ipynb #7bed19c3
-def as_distribution(posterior: Posterior) -> Distribution:
-    "One of our posteriors as PyTorch's."
-    if isinstance(posterior, Gaussian):
-        return Normal(posterior.mean, (posterior.log_variance / 2).exp())
-    return OneHotCategorical(logits=posterior.parameter)
-
-
 @torch.no_grad()
 def audit_by_part(run: Evaluation) -> dict[str, dict[str, Any]]:
     "The audit's verdict and main values for each latent, on the first 2,000 test rows."
     x, first = run.test.split.inputs[:2000], run.test.posterior[:2000]
     latents = run.model.network.infer(x, first, noise_for(run, len(x))).latents
     report = audit(
-        {name: as_distribution(each.posterior) for name, each in latents.items()},
-        prior={name: each.prior and as_distribution(each.prior) for name, each in latents.items()},
+        {name: each.posterior for name, each in latents.items()},
+        prior={name: each.prior for name, each in latents.items()},
         seed=run.model.settings.seed,
     )
     kept = ("verdict", "information", "lower_bound", "upper_bound", "kl")
