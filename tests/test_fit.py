@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import signal
 import subprocess
 import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +13,22 @@ import pandas as pd
 import pytest
 import torch
 from PIL import ExifTags, Image
-from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.datasets import load_breast_cancer, load_digits, load_iris
+from sklearn.metrics import r2_score
 from torch import nn
 
+from rst_nb.certificate import information
 from rst_nb.cli import run
 from rst_nb.config import own_config
 from rst_nb.errors import BadInput
 from rst_nb.runs.batch import run_batch
 from rst_nb.runs.store import Store
-from rst_nb.teacher import Teacher
-from rst_nb.training import ViewSpec, fit, load
-from rst_nb.training.data import DATASETS, load_data
+from rst_nb.teacher import Teacher, TeacherSpec
+from rst_nb.training import Callback, Method, ViewSpec, fit, load
+from rst_nb.training.data import DATASETS, DataSet, load_data
 from rst_nb.training.data.folders import image_files
 from rst_nb.training.data.own import own_data
+from rst_nb.training.loop import Diverged
 from rst_nb.training.methods import METHODS
 
 DIGITS = load_digits()
@@ -353,3 +358,161 @@ def test_a_users_data_reaches_other_workers(tmp_path, monkeypatch):
         "float64",
         "uint8",
     }
+
+
+IRIS = load_iris(as_frame=True).frame.assign(
+    target=lambda frame: frame["target"].map({0: "setosa", 1: "versicolor", 2: "virginica"})
+)
+PETALS, SPECIES = IRIS.iloc[:, :4].to_numpy(), IRIS["target"].to_numpy()
+
+
+def test_labels_are_the_teacher_and_its_classes_survive_saving():
+    model = quick(PETALS[::2], labels=SPECIES[::2], steps=100, latent_dim=2)
+    model.save("model")
+    held_out = load("model").certify(PETALS[1::2], labels=SPECIES[1::2])
+    smoothed = np.array([0.98, 0.01, 0.01])
+    assert held_out.information == pytest.approx(np.log(3) + smoothed @ np.log(smoothed))
+    assert held_out.margin > 0.6 and model.teacher is None
+    assert model.certify(PETALS[51::2], labels=SPECIES[51::2]).margin > 0.2  # Two of the classes.
+    assert model.certify(PETALS[1::2], labels=SPECIES[::-2]).margin < 0
+    with pytest.raises(BadInput, match="as labels="):
+        model.certify(PETALS)
+    with pytest.raises(BadInput, match="not trained for that"):
+        quick(PETALS).certify(PETALS, labels=SPECIES)
+
+
+def test_labels_by_name_are_those_of_a_column_an_array_or_the_subfolders():
+    np.savez("set.npz", x=BYTES[:40], y=np.arange(40) // 20), write_images(Path("set"), BYTES[:40])
+    models = [quick("set", labels="subfolder"), quick("set.npz", labels="y")]
+    expected = quick(BYTES[:40], labels=np.arange(40) // 20).certify(
+        BYTES[:40], np.arange(40) // 20
+    )
+    assert models[0].certify("set") == models[1].certify("set.npz") == expected
+    assert quick(IRIS, labels="target").sample(1).shape == (1, 4)
+    assert quick(DIGITS.data[:200], labels=np.arange(200) % 50).settings.latent_dim == 49
+
+
+def test_a_teacher_is_its_rows_a_teacher_or_a_function():
+    teacher = Teacher.fit(PETALS, TeacherSpec(components=3, dimensions=2))
+    givens = [teacher(PETALS).numpy(), teacher, lambda batch: teacher(batch)]
+    rows, stored, function = (quick(PETALS, teacher=each, steps=60) for each in givens)
+    expected = rows.certify(PETALS, teacher=givens[0])
+    stored.save("stored"), function.save("function")
+    assert expected.margin > 0.3 and expected.information == pytest.approx(information(givens[0]))
+    for model in (function, load("stored")):
+        assert model.certify(PETALS).margin == pytest.approx(expected.margin, abs=1e-4)
+    with pytest.raises(BadInput, match="as teacher="):
+        load("function").certify(PETALS)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"method": SPECIES}, "as labels="),
+        ({"labels": SPECIES[1:]}, "149 labels for 150"),
+        ({"labels": np.ones(150)}, "one class"),
+        ({"labels": np.arange(150)}, "150 classes"),
+        ({"labels": "kind"}, "Unknown column 'kind'"),
+        ({"labels": IRIS["target"][::-1]}, "another order"),
+        ({"labels": SPECIES, "latent_dim": 1}, "K - 1 = 2"),
+        ({"labels": SPECIES, "teacher": np.eye(3)}, "not both"),
+        ({"teacher": np.full((3, 2), 0.5)}, "3 rows"),
+        ({"encoder": nn.Linear(5, 4)}, "'target' must hold numbers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_labels_and_teachers_are_named_before_any_training(options, cause, no_training):
+    with pytest.raises(BadInput, match=cause):
+        quick(IRIS, **options)
+
+
+def test_samples_of_a_table_keep_its_shares_and_the_link_between_its_columns():
+    kind = np.array([0, 0, 1, 2] * 100)
+    table = pd.DataFrame({"price": 10.0 + 5 * kind, "size": np.array(["S", "M", "L"])[kind]})
+    model = quick(table, steps=400, latent_dim=4)
+    drawn = model.sample(2000, seed=np.int64(0))
+    chosen = drawn["size"].map({"S": 0, "M": 1, "L": 2}).to_numpy(int)
+    assert np.mean(abs(drawn["price"] - 10 - 5 * chosen) < 2.5) > 0.9
+    assert abs(np.bincount(chosen) / 2000 - [0.5, 0.25, 0.25]).max() < 0.1
+    assert model.reconstruct(table[5:50])["size"].equals(table["size"][5:50])
+
+
+def test_one_row_of_missing_value_codes_does_not_ruin_the_model():
+    model = quick(np.vstack([PETALS, np.full((1, 4), -9999)]), steps=200)
+    assert r2_score(PETALS, model.reconstruct(PETALS)) > 0.7
+
+
+@pytest.mark.parametrize("x", [BYTES, IRIS, ["a $b$", "b c", r"$\c$"] * 20], ids=type)
+def test_a_path_ends_at_the_two_reconstructions_and_the_plot_draws(x):
+    model, rows = quick(x, latent_dim=2), getattr(x, "iloc", x)
+    path, ends = model.interpolate(rows[0], rows[1:2], steps=5), model.reconstruct(rows[:2])
+    assert len(path) == 5 and type(path) is type(ends)
+    if isinstance(path, pd.DataFrame):
+        pd.testing.assert_frame_equal(path[::4].reset_index(drop=True), ends, atol=1e-4)
+    else:
+        assert np.array_equal(path[::4], ends)
+    figure = model.plot(x, labels=[r"$\one$", "two"] * (len(x) // 2))
+    figure.savefig("plot.png", dpi=20)
+    assert sum(len(dots.get_offsets()) for dots in figure.axes[1].collections) == len(x)
+
+
+def test_ctrl_c_returns_the_model_so_far():
+    class Interrupt(Callback):
+        every = 6
+
+        def after_step(self, loop):
+            self.codes = loop.module.encode(PETALS)[0]
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.warns(UserWarning, match="interrupted"):
+        model = quick(PETALS, callbacks=(stop := Interrupt()), curve_points=5)
+    assert np.array_equal(model.encode(PETALS)[0], stop.codes)
+    assert [row["step"] for row in model.curve] == [0, 2, 4, 6]
+
+
+def test_a_model_of_a_users_method_never_loads_as_another():
+    @dataclass(frozen=True, kw_only=True)
+    class Bounded(Method):
+        def posterior(self, step):
+            posterior = super().posterior(step)
+            return replace(posterior, mean=posterior.mean.tanh())
+
+    (model := quick(PETALS, Bounded())).save("model")
+    with pytest.raises(BadInput, match="own method Bounded"):
+        load("model")
+    assert np.array_equal(load("model", method=Bounded()).encode(PETALS), model.encode(PETALS))
+
+
+@pytest.mark.parametrize("x", [PETALS + 100, PETALS / 100], ids=["large", "small"])
+def test_own_modules_on_values_far_from_1_never_fail_in_silence(x, monkeypatch):
+    torch.manual_seed(0)
+    modules = {"encoder": nn.Linear(4, 4), "decoder": nn.Linear(2, 4)}
+    modules["encoder"].weight.data /= 100
+    with pytest.warns(UserWarning, match="predicting the mean"):
+        quick(x, **modules)
+    monkeypatch.setattr("rst_nb.training.SHORT_RUN", 10)
+    with pytest.raises(Diverged, match="scale them to about 1"):
+        quick(x, **modules)
+
+
+@pytest.mark.parametrize("file", ["iris.csv", "iris.parquet"])
+def test_the_command_trains_on_a_table_with_its_labels(file, capsys):
+    table = IRIS.assign(soil=["clay", "sand"] * 75)
+    table.to_csv("iris.csv"), table.to_parquet("iris.parquet")
+    assert run(["train", "--dataset", file, "--labels", "target", "--steps", "60", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    model = load(Path("out/paper", record["model"]))
+    assert record["test"]["margin"] > 0.4 and model.certify(file).margin > 0.4
+    assert list(model.sample(1)) == [*IRIS.columns[:4], "soil"]
+
+
+def test_a_data_set_is_added_by_one_entry(monkeypatch, capsys):
+    entry = DataSet("Mine", "conv_conventional", lambda _: own_data(BYTES[:100]))
+    for each, model in [(entry, "conv_conventional"), (entry.load, "conv_gaussian")]:
+        monkeypatch.setitem(DATASETS, "mine", each)
+        assert run(["train", "--dataset", "mine", "--steps", "1", "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["config"]["model"] == model
+
+
+def test_the_commands_help_is_ascii(capsys):
+    assert run(["train", "--help"]) == 0 and capsys.readouterr().out.isascii()

@@ -118,9 +118,10 @@ def check_modules_learned(model: FittedModel, inputs: Tensor, finished: bool) ->
     if spread == 0:
         return
     ratio = float((rebuilt - given).square().mean() / spread**2)
-    worse = f"The model's squared error is {ratio:,.1f} times that of predicting the mean."
-    badly_scaled = size > LARGEST_SIZE or spread < LEAST_SPREAD
-    if ratio > 2 and badly_scaled and finished and model.settings.steps >= SHORT_RUN:
+    worse = f"The model's squared error is {ratio:,.2f} times that of predicting the mean."
+    ruined = ratio > 2 and (size > LARGEST_SIZE or spread < LEAST_SPREAD)
+    outweighed = spread < LEAST_SPREAD and given.var(0).sum() < model.settings.kl_weight / 2
+    if (ruined or (outweighed and ratio > 0.5)) and finished and model.settings.steps >= SHORT_RUN:
         raise Diverged(
             f"{worse} Your modules got values of size {size:.3g} that vary by {spread:.3g}: "
             "scale them to about 1."
