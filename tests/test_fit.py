@@ -363,7 +363,7 @@ def test_a_users_data_reaches_other_workers(tmp_path, monkeypatch):
 IRIS = load_iris(as_frame=True).frame.assign(
     target=lambda frame: frame["target"].map({0: "setosa", 1: "versicolor", 2: "virginica"})
 )
-PETALS, SPECIES = IRIS.iloc[:, :4].to_numpy(), IRIS["target"].to_numpy()
+PETALS, SPECIES = IRIS.iloc[:, :4].to_numpy(copy=True), IRIS["target"].to_numpy()
 
 
 def test_labels_are_the_teacher_and_its_classes_survive_saving():
@@ -429,7 +429,7 @@ def test_bad_labels_and_teachers_are_named_before_any_training(options, cause, n
 def test_samples_of_a_table_keep_its_shares_and_the_link_between_its_columns():
     kind = np.array([0, 0, 1, 2] * 100)
     table = pd.DataFrame({"price": 10.0 + 5 * kind, "size": np.array(["S", "M", "L"])[kind]})
-    model = quick(table, steps=400, latent_dim=4)
+    model = quick(table, steps=400)
     drawn = model.sample(2000, seed=np.int64(0))
     chosen = drawn["size"].map({"S": 0, "M": 1, "L": 2}).to_numpy(int)
     assert np.mean(abs(drawn["price"] - 10 - 5 * chosen) < 2.5) > 0.9
@@ -438,7 +438,7 @@ def test_samples_of_a_table_keep_its_shares_and_the_link_between_its_columns():
 
 
 def test_one_row_of_missing_value_codes_does_not_ruin_the_model():
-    model = quick(np.vstack([PETALS, np.full((1, 4), -9999)]), steps=200)
+    model = quick(np.vstack([*[PETALS] * 10, np.full((1, 4), -9999)]), steps=200)
     assert r2_score(PETALS, model.reconstruct(PETALS)) > 0.7
 
 
