@@ -28,7 +28,7 @@ ROWS, STEPS = 20_000, 100
 
 # It uses only names that commit ef8b351 has too.
 TIMER = """
-import json, resource, sys, time
+import json, sys, threading, time
 import numpy as np, psutil
 from rst_nb.training import fit
 from rst_nb.training.data.own import own_data
@@ -45,15 +45,21 @@ def least(call):
 path, steps, found = sys.argv[1], int(sys.argv[2]), {}
 x = np.load(path) if path.endswith(".npy") else path
 fit(np.eye(60), steps=1, progress=False, device="cpu")  # PyTorch loads much on its first step.
-before = psutil.Process().memory_info().rss
+process = psutil.Process()
+sizes = [process.memory_info().rss]
+
+def watch():
+    while True:
+        sizes.append(process.memory_info().rss)
+        time.sleep(0.01)
+
+threading.Thread(target=watch, daemon=True).start()
 if path.endswith((".npy", ".csv")):
     found["fit"], model = least(lambda: fit(x, steps=steps, progress=False, device="cpu"))
     found["encode"], _ = least(lambda: len(model.encode(x)))
 else:
     found["load"], _ = least(lambda: len(own_data(path).splits))
-unit = 1 if sys.platform == "darwin" else 1024
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-print(json.dumps(found | {"megabytes": (peak - before) / 1e6}))
+print(json.dumps(found | {"megabytes": (max(sizes) - sizes[0]) / 1e6}))
 """
 
 
