@@ -2573,7 +2573,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                 'rst_nb.witness.Witness.force': ('library/witness.html#witness.force', 'rst_nb/witness.py'),
                                 'rst_nb.witness.Witness.log_prob': ('library/witness.html#witness.log_prob', 'rst_nb/witness.py'),
                                 'rst_nb.witness.Witness.logits': ('library/witness.html#witness.logits', 'rst_nb/witness.py'),
-                                'rst_nb.witness.cosines': ('library/witness.html#cosines', 'rst_nb/witness.py'),
                                 'rst_nb.witness.log_odds': ('library/witness.html#log_odds', 'rst_nb/witness.py'),
                                 'rst_nb.witness.product': ('library/witness.html#product', 'rst_nb/witness.py'),
                                 'rst_nb.witness.simplex_vertices': ('library/witness.html#simplex_vertices', 'rst_nb/witness.py')}}}
