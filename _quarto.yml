@@ -47,6 +47,7 @@ website:
           - paper/block_toy.ipynb
           - paper/escape.ipynb
           - paper/appendices.ipynb
+          - paper/small_experiments.ipynb
           - paper/real_collapse.ipynb
           - paper/remedies.ipynb
           - paper/layers_and_time.ipynb

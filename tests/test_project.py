@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 import grimp
+import pytest
 import torch
 from conftest import BIN
 from sklearn.datasets import load_digits
@@ -94,6 +95,36 @@ def test_the_wheel_holds_all_that_reproduce_needs(tmp_path):
         assert [name for name in files if statement in files[name]] == []
 
 
+OWN_LOOP, *OTHER_SNIPPETS = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
+
+
+@pytest.mark.parametrize(("rate", "certified"), [(1e-2, True), (0, False)])
+def test_the_readmes_own_loop_earns_a_held_out_margin_by_training(rate, certified, capsys):
+    torch.manual_seed(0)
+    pixels, labels = map(torch.from_numpy, load_digits(return_X_y=True))
+    encoder, decoder = torch.nn.Linear(64, 32), torch.nn.Linear(16, 64)
+    optimiser = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], lr=rate)
+
+    def vae(x):
+        mu, logvar = encoder(x).chunk(2, 1)
+        error = decoder(mu + (logvar / 2).exp() * torch.randn_like(mu)) - x
+        kl = (mu.square() + logvar.exp() - logvar - 1).sum(1) / 2
+        return mu, (10 * error.square().sum(1) + kl).mean()
+
+    def descend(loss):
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    names = {"vae": vae, "descend": descend, "latent_dim": 16}
+    names["batches"] = torch.randint(1400, (200, 128))
+    names["x_train"], names["x_test"] = (pixels.float() / 16).split(1400)
+    names["y_train"], names["y_test"] = labels.split(1400)
+    exec(OWN_LOOP, names)
+    margin = float(capsys.readouterr().out)
+    assert margin > 0.5 if certified else margin < 0
+
+
 def test_the_readmes_python_runs(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x = torch.from_numpy(load_digits().data).float()
@@ -101,7 +132,7 @@ def test_the_readmes_python_runs(capsys, tmp_path, monkeypatch):
     kl_loss = torch.ones((), requires_grad=True)
     names = {"x": x, "mu": mu, "logvar": 0 * mu, "x_train": x, "x_test": x[::2]}
     names |= {"reconstruction": 0, "kl_loss": kl_loss}
-    for snippet in re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text()):
+    for snippet in OTHER_SNIPPETS:
         exec(snippet, names)
     names["loss"].backward()
     margin, verdict, *_ = capsys.readouterr().out.split()
@@ -110,7 +141,7 @@ def test_the_readmes_python_runs(capsys, tmp_path, monkeypatch):
 
 def test_the_readmes_links_lead_to_files():
     text = (ROOT / "README.md").read_text()
-    anchors = {f"#{heading.lower()}" for heading in re.findall(r"(?m)^## (\w+)$", text)}
+    anchors = {"#" + h.lower().replace(" ", "-") for h in re.findall(r"(?m)^## ([\w ]+)$", text)}
     links = set(re.findall(r"\]\((?!https:)(.+?)\)", text)) - anchors
     assert len(links) > 20 and [link for link in links if not (ROOT / link).exists()] == []
 

@@ -16,7 +16,7 @@ import pytest
 from rst_nb.config import PROFILES, identity
 from rst_nb.paper.claims import EXPERIMENTS, compare, evidence, headline
 from rst_nb.paper.names import readable
-from rst_nb.paper.remedy_runs import TUNED
+from rst_nb.paper.sections import remedies
 from rst_nb.paper.statements import judge_mathematics
 from rst_nb.paper.tables import as_latex, paper_results
 from rst_nb.records import read_record
@@ -49,9 +49,16 @@ def test_the_records_are_the_whole_paper_profile():
 
 def test_the_remedies_settings_are_those_that_their_tuning_chose(monkeypatch):
     monkeypatch.delattr(tune_remedies, "run_batch")
-    for dataset, methods in TUNED.items():
+    for dataset, methods in remedies.TUNED.items():
         for method in set(methods) - {"vae", "information_guard"}:
             assert tune_remedies.tuned(dataset, method, None, None) == methods[method]
+
+
+def test_the_remedies_runs_are_alike_but_for_the_method_the_seed_and_rsts_gain():
+    planned = remedies.runs(PROFILES["paper"])["remedies"]
+    alike = {identity(config).changed(method="vae", seed=0, gain=5) for config in planned}
+    shared = [remedies.base_config(dataset, 0) for dataset in remedies.TUNED]
+    assert alike == {identity(config).changed(method="vae") for config in shared}
 
 
 def test_each_published_price_follows_from_the_records_read_without_the_package():
@@ -94,32 +101,22 @@ def test_every_figure_of_the_paper_has_a_row_with_its_seeds(compared):
     assert compared["complete"].all()
 
 
-def margins(dataset, method):
-    """The paper's margin, and those of our records, which are read without the package."""
-    records = [
-        json.loads(path.read_text())
-        for path in ROOT.glob(f"results/records/{dataset}-{method}-seed*.json")
-    ]
-    usual = {"steps": 6000, "kl_weight": 1, "measurements": ["reconstructions", "samples"]}
-    records = [r for r in records if usual.items() <= r["config"].items()]
-    records = [r for r in records if r["config"]["teacher"]["components"] == 50]
-    theirs = paper_results().query(
-        "dataset == @dataset and method == @method and metric == 'margin'"
-    )
-    ours = [mean(r[split]["margin"] for r in records) for split in ("train", "test")]
-    return len(records), [theirs["mean"].iloc[0], *ours]
+def test_the_main_margins_follow_from_the_records_read_without_the_package(compared):
+    sources = pd.read_csv(ROOT / "results/sources.csv").set_index(["table", "dataset", "method"])
+    margins = compared.query("table in ['table_8', 'table_9'] and metric == 'margin'")
+    assert len(margins) == 24
+    for row in margins.itertuples():
+        names = sources["record"][sources.index == (row.table, row.dataset, row.method)]
+        records = [json.loads((ROOT / f"results/records/{n}.json").read_text()) for n in names]
+        assert sorted(r["config"]["seed"] for r in records) == list(range(int(row.seeds)))
+        expected = [mean(r[split]["margin"] for r in records) for split in ("train", "test")]
+        assert [row.train_mean, row.test_mean] == pytest.approx(expected, rel=1e-4)
 
 
 def test_every_number_in_the_readmes_results_is_the_records(mathematics):
-    expected = []
-    for dataset in ("cifar10", "cifar100", "fashion_mnist", "svhn", "tiny_imagenet200"):
-        seeds, means = zip(
-            *(margins(dataset, m) for m in ("vae", "rst_alpha_logit_prefit")), strict=True
-        )
-        expected += [str(min(seeds)), *(f"{value:.2f}" for row in means for value in row)]
     before, counts, after = RESULTS.partition(headline(TABLES, mathematics))
     assert counts, "run: make figures"
-    assert re.findall(r"(?<![\w-])-?\d+(?:\.\d+)?", before + after) == expected, "run: make figures"
+    assert not re.findall(r"(?<![\w-])-?\d+(?:\.\d+)?", before + after)
 
 
 def test_the_main_result_holds_as_the_pages_say():

@@ -18,11 +18,8 @@ import nbformat
 import pandas as pd
 
 from rst_nb.errors import choose
-from rst_nb.paper.claims import compare, headline
-from rst_nb.paper.names import readable
-from rst_nb.paper.sections.teacher_search import DATASETS
+from rst_nb.paper.claims import headline
 from rst_nb.paper.statements import judge_mathematics
-from rst_nb.paper.tables import markdown_table
 from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, execute_notebook, notebook
 from rst_nb.runs.workers import default_jobs
@@ -39,21 +36,6 @@ def keep_outputs(executed: Path, path: Path) -> None:
         if cell.cell_type == "code":
             cell.outputs = done[cell.id].outputs
     nbformat.write(source, path)
-
-
-def readme_results(tables: pd.DataFrame) -> str:
-    """The main margins, and the headline counts."""
-    compared, lines = compare(tables), []
-    margins = compared.query("table in ['table_8', 'table_9'] and metric == 'margin'")
-    for dataset in DATASETS:
-        rows = margins[margins["dataset"] == dataset].drop_duplicates("method").set_index("method")
-        rows = rows.loc[["vae", "rst_alpha_logit_prefit"]]
-        means = rows[["paper_mean", "train_mean", "test_mean"]].to_numpy().ravel()
-        seeds = rows["seeds"].astype(int).min()
-        lines.append([readable(dataset), seeds, *(f"{mean:.2f}" for mean in means)])
-    columns = [f"{m}: {source}" for m in ("VAE", "RST") for source in ("paper", "train", "test")]
-    margins_table = markdown_table(dict.fromkeys(["Data set", "Seeds", *columns], 3), lines)
-    return f"{margins_table}\n\n{headline(tables, judge_mathematics())}"
 
 
 def write_tables(out: Path) -> None:
@@ -97,7 +79,8 @@ def main(names: Sequence[str]) -> None:
         shutil.copy(out / name, ROOT / "results")
     for path in paths:
         keep_outputs(out / "notebooks" / path.name, path)
-    results, readme = readme_results(pd.read_csv(out / "tables.csv")), ROOT / "README.md"
+    results = headline(pd.read_csv(out / "tables.csv"), judge_mathematics())
+    readme = ROOT / "README.md"
     text = re.sub(
         r"(?s)(from here -->).*(<!-- to here)", rf"\1\n\n{results}\n\n\2", readme.read_text("utf-8")
     )

@@ -49,20 +49,20 @@ def fold(cell: NotebookNode, summary: str) -> NotebookNode:
 def result_first(opening: NotebookNode, cells: list[NotebookNode]) -> list[NotebookNode]:
     """A section in reading order. A notebook must define its runs before it can draw them.
 
-    The first figure and the caption under it move up to the opening. The exported code down to
+    The first figure and the caption under it move up to the opening. The code down to
     `runs` defines the experiment, and stays open. The rest is folded, and plumbing goes last.
     """
     first = next(n for n, cell in enumerate(cells) if "section.show(" in cell.source)
     top, body, last, defined = cells[first : first + 2], [], [], False
     for cell in cells:
-        exported, source = cell.source.startswith("#| export"), DIRECTIVE.sub("", cell.source)
+        source = DIRECTIVE.sub("", cell.source)
         is_code, defined = cell.cell_type == "code", defined or "def runs(" in source
         if is_code and (IMPORTS.fullmatch(source) or PLUMBING.search(source)):
             last.append(cell if IMPORTS.fullmatch(source) else fold(cell, "Records"))
             continue
-        if is_code and not exported and "section." in source:
+        if is_code and "section." in source and "def " not in source:
             cell.source = f"#| echo: false\n{cell.source}"
-        elif exported and defined and "def runs(" not in source:
+        elif is_code and defined and "def runs(" not in source:
             fold(cell, "Code")
         body += [] if cell in top else [cell]
     return [opening, *top, *body, new_markdown_cell("## Imports and records"), *last]

@@ -18,7 +18,7 @@ from typing import Any
 import click
 
 from rst_nb.config import RunConfig
-from rst_nb.paper.remedy_runs import Options, base_config
+from rst_nb.paper.sections.remedies import Options, base_config
 from rst_nb.records import Record
 from rst_nb.runs.batch import run_batch
 from rst_nb.runs.jobs import Environment
