@@ -18,6 +18,7 @@ DATASET_NAMES = {name: each.title for name, each in DATASETS.items() if isinstan
 METHOD_NAMES = {
     **{name: method.title for name, method in METHODS.items()},
     "rst_paper_teacher": "RST, the paper's teacher",
+    "pooled_free_bits": "Free bits on the total",
     "gradient_diagnostic": "RST, first steps",
     "log_variance_collapsed": "Collapsed log-variance",
     "log_variance_weak": "Weak log-variance",

@@ -43,6 +43,7 @@ COLOURS = {
     "shuffled_teacher": plots.RED,
     "rst_hinge": plots.ORANGE,
     "rst_lagrange": plots.GREEN,
+    "pooled_free_bits": plots.SKY,
     "bn_vae": plots.PURPLE,
     "guard": plots.GREEN,
     "information_guard": plots.RED,
