@@ -143,7 +143,8 @@ def test_the_readmes_links_lead_to_files():
     text = (ROOT / "README.md").read_text()
     anchors = {"#" + h.lower().replace(" ", "-") for h in re.findall(r"(?m)^## ([\w ]+)$", text)}
     links = set(re.findall(r"\]\((?!https:)(.+?)\)", text)) - anchors
-    assert len(links) > 20 and [link for link in links if not (ROOT / link).exists()] == []
+    files = {link.partition("#")[0] or link for link in links}
+    assert len(files) > 20 and [file for file in files if not (ROOT / file).exists()] == []
 
 
 def test_each_function_that_the_map_of_modes_names_exists():
