@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['MOST_VALUES', 'MOST_COPIES', 'UNUSED', 'WORTHWHILE', 'WIDEST_TREE', 'WIDEST_GAUSSIAN', 'LARGE_PATCH', 'SMALL_PATCH',
-           'WIDEST_FLEXIBLE', 'LEADING', 'POINTS_PER_DIMENSION', 'ROWS_PER_STEP', 'MOST_STEPS', 'FEWEST_GROUPS',
-           'SHARES', 'gaussian_information', 'Points', 'Codes', 'fills_space', 'as_codes', 'without_unused', 'Contest',
-           'enter_discrete', 'moments', 'enter_gaussians', 'fit_classes', 'flexible_part', 'enter_flexible', 'HeldOut',
-           'three_ways', 'layout_of', 'density_terms']
+           'WIDEST_FLEXIBLE', 'LEADING', 'POINTS_PER_DIMENSION', 'ROWS_PER_STEP', 'FEWEST_STEPS', 'MOST_STEPS',
+           'FEWEST_GROUPS', 'SHARES', 'gaussian_information', 'Points', 'Codes', 'fills_space', 'as_codes',
+           'without_unused', 'blend', 'Contest', 'enter_discrete', 'moments', 'enter_gaussians', 'fit_classes',
+           'flexible_part', 'enter_flexible', 'HeldOut', 'three_ways', 'layout_of', 'density_terms']
 
 # %% ../../nbs/library/information/06_density.ipynb #6e1f6d53
 import math
@@ -48,7 +48,7 @@ def gaussian_information(q: Gaussian) -> Tensor:
     correlated: Tensor = torch.linalg.cholesky_ex(products).L.diagonal().log().sum()
     return correlated + (noise.log() - q.log_variance.mean(0)).sum() / 2
 
-# %% ../../nbs/library/information/06_density.ipynb #8c032c24
+# %% ../../nbs/library/information/06_density.ipynb #306856e9
 MOST_VALUES, MOST_COPIES = 2**22, 16  # Limits on the samples that are drawn at once
 
 
@@ -59,7 +59,7 @@ class Points(NamedTuple):
     classes: Tensor
     own: Tensor
 
-
+# %% ../../nbs/library/information/06_density.ipynb #8c032c24
 @dataclass(frozen=True)
 class Codes:
     "Rows of a posterior, their classes, and the `centres` and `scale` that standardise z."
@@ -135,22 +135,34 @@ def without_unused(codes: Codes, fit: Tensor) -> tuple[Codes, Tensor, Tensor]:
 WORTHWHILE = 0.03  # The gain in nats that earns a dearer density its turn
 
 
-@dataclass
+def blend(first: Density, second: Density) -> Density:
+    "The even mixture of two densities."
+    return lambda z, classes: first(z, classes).logaddexp(second(z, classes)) - math.log(2)
+
+
 class Contest:
     "The best density so far, by its mean log-density of the points `check`."
 
-    check: Points
-    generator: Generator
-    quick: bool
-    name: str = ""
-    density: Density | None = None
-    score: float = -math.inf
+    def __init__(self, check: Points, generator: Generator, quick: bool) -> None:
+        self.check, self.generator, self.quick = check, generator, quick
+        self.name, self.scores = "", torch.full_like(check.own, -math.inf)
+        self.density: Density | None = None
+
+    @property
+    def score(self) -> float:
+        "That of the best density."
+        return float(self.scores.mean())
 
     def enter(self, name: str, density: Density) -> float:
-        "Keep `density` if it is the best, and return its score."
-        score = float(density(self.check.z, self.check.classes).mean())
+        "Keep `density`, alone or blended, if that is best. It returns its score alone."
+        scores = density(self.check.z, self.check.classes)
+        score, blended = float(scores.mean()), scores.logaddexp(self.scores) - math.log(2)
         if score > self.score:
-            self.name, self.density, self.score = name, density, score
+            self.name = name
+        if self.density and blended.mean() > max(score, self.score) + WORTHWHILE:
+            self.density, self.scores = blend(self.density, density), blended
+        elif score > self.score:
+            self.density, self.scores = density, scores
         return score
 
 # %% ../../nbs/library/information/06_density.ipynb #a3792178
@@ -239,7 +251,7 @@ def flexible_part(gaussian: Ellipsoid) -> tuple[Tensor, Ellipsoid]:
 
 # %% ../../nbs/library/information/06_density.ipynb #fa65c73a
 POINTS_PER_DIMENSION = 3  # The fewest for each component of a mixture
-ROWS_PER_STEP, MOST_STEPS = 8, 600  # Of the network
+ROWS_PER_STEP, FEWEST_STEPS, MOST_STEPS = 11, 50, 600  # Of the network
 
 
 def enter_flexible(contest: Contest, codes: Codes, gain: float) -> None:
@@ -256,7 +268,7 @@ def enter_flexible(contest: Contest, codes: Codes, gain: float) -> None:
         return lambda z, classes: density(z @ axes, classes) + rest(z)
 
     z, classes, _ = codes.draw(min(2 * rows, 12_000), generator)
-    for components in (4, 12) if contest.quick else (4, 16, 48):
+    for components in (4, 12) if contest.quick else (4, 16, 40, 64):
         if components * axes.shape[1] * POINTS_PER_DIMENSION > len(z):
             break
         mixture = fit_clusters(z @ axes, classes, count, components, 8 if contest.quick else 20)
@@ -264,10 +276,10 @@ def enter_flexible(contest: Contest, codes: Codes, gain: float) -> None:
         if score < before + WORTHWHILE:
             break
         before = score
-    if contest.quick or max(gain, before - plain) < WORTHWHILE:
+    steps = min(MOST_STEPS, rows // ROWS_PER_STEP)
+    if contest.quick or steps < FEWEST_STEPS or max(gain, before - plain) < WORTHWHILE:
         return
     z, classes, _ = codes.draw(100_000, generator)
-    steps = min(MOST_STEPS, math.ceil(rows / ROWS_PER_STEP))
     for network in fit_autoregressive(z @ axes, classes, count, steps, generator):
         contest.enter("an autoregressive network", with_rest(network))
 

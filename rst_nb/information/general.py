@@ -72,11 +72,11 @@ def before_squashing(batch: Distribution) -> Distribution:
     "The base of a squashed distribution, and any other as it is."
     return getattr(batch, "base_dist", batch) if squashes(batch) else batch
 
-# %% ../../nbs/library/information/03_general.ipynb #70f2ae4e
+# %% ../../nbs/library/information/03_general.ipynb #008fd224
 CHUNK = 2**21  # Values that one call of `log_prob` gets
 SCORING_BUDGET = 100_000_000  # Values that `log_prob` gets in about a second
 
-
+# %% ../../nbs/library/information/03_general.ipynb #70f2ae4e
 @dataclass(frozen=True)
 class General(Posterior):
     "Some rows of torch distributions. `index` numbers them through all the `batches`."

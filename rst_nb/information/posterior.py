@@ -140,15 +140,15 @@ class Posterior(Batch, ABC):
         "How many rows the pairwise estimator can afford to score."
         return len(self)
 
-
+# %% ../../nbs/library/information/00_posterior.ipynb #3a1db4cf
 def pool(q: Family) -> Family:
     "The pooled posterior of equally weighted rows."
     return q.pooled(q.parameter.new_full((len(q), 1), 1 / len(q)))
 
-# %% ../../nbs/library/information/00_posterior.ipynb #d6030f3d
+# %% ../../nbs/library/information/00_posterior.ipynb #0721bbf6
 FLOAT32_REACH = 3e4  # Squared distances up to this keep a score right to 0.01 nat in float32.
 
-
+# %% ../../nbs/library/information/00_posterior.ipynb #d6030f3d
 @dataclass(frozen=True)
 class Gaussian(Posterior):
     "A diagonal Gaussian. Both parameters are (rows, dimensions)."
@@ -201,14 +201,14 @@ class Gaussian(Posterior):
     def expectation(self) -> Tensor:
         return self.mean
 
-# %% ../../nbs/library/information/00_posterior.ipynb #5f587ed3
+# %% ../../nbs/library/information/00_posterior.ipynb #376a74b4
 def log_normal_cdf(values: Tensor) -> Tensor:
     "`log_ndtr`, which Apple's GPUs lack."
     if values.device.type == "mps":
         return torch.special.ndtr(values).clamp(1e-7, 1 - 1e-7).log()  # type: ignore[no-any-return]
     return torch.special.log_ndtr(values)  # type: ignore[no-any-return]
 
-
+# %% ../../nbs/library/information/00_posterior.ipynb #5f587ed3
 @dataclass(frozen=True)
 class Categorical(Posterior):
     "Independent categorical variables. `log_prob` is normalised: (rows, dimensions, classes)."
