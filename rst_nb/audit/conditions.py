@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['LARGE_CLASS', 'MOST_LARGE_CLASSES', 'MOST_GROUPINGS', 'CURVE_ROWS', 'BACKFITTING_PASSES', 'ROWS_TO_SEE_A_CURVE',
            'are_large', 'has_classmate', 'groupings_of', 'Condition', 'as_condition', 'backfit', 'regress', 'predict',
-           'gaussian_priors', 'categorical_priors', 'fitted_priors', 'may_be_misfit', 'Remainder', 'is_learned',
-           'remainders']
+           'gaussian_priors', 'categorical_priors', 'fitted_priors', 'may_be_misfit', 'Remainder', 'remainders']
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #38a4d2e4
 from dataclasses import dataclass, replace
@@ -28,7 +27,7 @@ from rst_nb.audit.regression import (
     ridge_rows,
     variance_within,
 )
-from .subject import Subject
+from .subject import Subject, is_learned
 from ..errors import BadInput
 from ..information.latent import Latent
 from ..information.posterior import Categorical, Gaussian, Posterior
@@ -215,10 +214,10 @@ class Remainder:
         "The classes that tests and densities treat apart."
         return self.classes if self.stratified else torch.zeros_like(self.classes)
 
-
-def is_learned(latent: Latent) -> bool:
-    "Whether the prior differs among rows."
-    return latent.prior is not None and len(latent.prior) > 1
+    @property
+    def latent(self) -> Latent:
+        "z with all taken out that the `strata` leave."
+        return self.within if self.stratified else self.beyond
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #3a3ec476
 def remainders(

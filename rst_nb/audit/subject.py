@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FIRSTS', 'SPREADS', 'MOST_ROWS', 'VALUES_IN_MEMORY', 'MAX_LOG_VARIANCE', 'MOST_ONE_HOT', 'MOST_LABELS', 'Codebook',
-           'Subject', 'rows_in_memory', 'sample_rows', 'take', 'broadcast', 'as_mask', 'unpadded', 'read_gaussian',
-           'with_noise_floor', 'read_categorical', 'read_codebook', 'class_count', 'one_hot_posterior', 'first_key',
-           'as_arrays', 'prior_arrays', 'read_prior', 'read_subject', 'read_distribution', 'label_columns',
+           'Subject', 'is_learned', 'rows_in_memory', 'sample_rows', 'take', 'broadcast', 'as_mask', 'unpadded',
+           'read_gaussian', 'with_noise_floor', 'read_categorical', 'read_codebook', 'class_count', 'one_hot_posterior',
+           'first_key', 'as_arrays', 'prior_arrays', 'read_prior', 'read_subject', 'read_distribution', 'label_columns',
            'read_matrix', 'as_subject']
 
 # %% ../../nbs/library/audit/01_subject.ipynb #1e61b3c6
@@ -65,6 +65,7 @@ class Subject:
     shape: tuple[int, ...]  # Of one row's z
     rows: Tensor
     total: int
+    spread: str | None = None  # The argument that gave the variance, unless a distribution did
     zero_variances: int = 0
     certain: bool = False  # Whether some dimension has no noise at all
     codebook: Codebook | None = None
@@ -75,6 +76,11 @@ class Subject:
     teacher: Any = None
     labels: dict[str, Rows] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def folded(self) -> bool:
+        "Whether the posterior has fewer classes than its codebook has codes in use."
+        return self.codebook is not None and self.codebook.folded
 
     def subset(self, kept: Tensor) -> "Subject":
         "Only the rows that `kept` numbers."
@@ -95,6 +101,11 @@ class Subject:
         return len(self.rows)
 
 # %% ../../nbs/library/audit/01_subject.ipynb #3a7e41d1
+def is_learned(latent: Latent) -> bool:
+    "Whether the prior differs among rows."
+    return latent.prior is not None and len(latent.prior) > 1
+
+
 def rows_in_memory(width: int) -> int:
     "How many rows of `width` values to hold at once."
     return max(MIN_ROWS, min(MOST_ROWS, VALUES_IN_MEMORY // width))
@@ -385,5 +396,6 @@ def as_subject(arguments: Mapping[str, Values]) -> Subject:
                 f"{subject.total:,}: lengths must match."
             )
     columns = {"teacher": teacher, "codebook_size": arguments.get("codebook_size")} | columns
-    subject = replace(subject, labels=labels, notes=notes + left_out, **columns)
+    spread = next((key for key in SPREADS if key in arguments), None)
+    subject = replace(subject, spread=spread, labels=labels, notes=notes + left_out, **columns)
     return subject.with_columns(subject.rows)

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 
 from .bounds import PAIRWISE_ROWS, Information
 from .decoder import DecoderUse
+from .design import Design
 from .held_out import Evidence
 from .labels import is_testable
 from .slips import COLLAPSE
+from .subject import rows_in_memory
 from .summary import Summary, Usage
 from ..information.pairwise import LIVE
 
@@ -24,21 +26,16 @@ from ..information.pairwise import LIVE
 class Measured:
     "What was measured on one layer, but for its labels. The `tests` are against the inputs."
 
-    form: str
-    conditional: bool
+    design: Design
     summary: Summary
     usage: Usage | None
     information: Information | None
     tests: list[Evidence]
     decoder: DecoderUse | None
-    rows: int
-    test_units: int
-    more: str | None  # What to bring more of: "rows" or "groups", unless no more would be used
-    delta: float
 
     def passed(self, code: str) -> bool:
         "Whether the test of `code`, the mean or z, is significant."
-        return any(test.code == code and test.p_value < self.delta for test in self.tests)
+        return any(test.code == code and test.p_value < self.design.delta for test in self.tests)
 
     @property
     def informative(self) -> bool:
@@ -120,13 +117,13 @@ CHECK_ORDER = "Check that all arrays list the rows in the same order"
 
 def remedy(measured: Measured) -> str:
     "The way to more information. Indices have no KL term."
-    return MORE_CODES if measured.form == "indices" else MORE_INFORMATION
+    return MORE_CODES if measured.design.subject.form == "indices" else MORE_INFORMATION
 
 
 def after_collapse(measured: Measured) -> list[str]:
     "Advice for a collapsed layer."
     advice = []
-    if measured.conditional:
+    if measured.design.conditional:
         advice.append("z adds nothing to what its prior or its condition already says.")
     elif measured.passed("mean"):
         advice.append("The mean still follows the input, but the noise drowns it.")
@@ -136,10 +133,11 @@ def after_collapse(measured: Measured) -> list[str]:
 def after_certificate(measured: Measured) -> list[str]:
     "Advice for a certified layer."
     amount, decoder, advice = measured.information, measured.decoder, []
-    if amount and amount.estimator == "lower_bound" and measured.rows < PAIRWISE_ROWS:
-        if measured.more:
+    subject = measured.design.subject
+    if amount and amount.estimator == "lower_bound":
+        if len(subject) == subject.total < PAIRWISE_ROWS:
             advice.append("z tells too many of these rows apart: more rows can show more nats.")
-    elif amount and amount.highest < 1 and not measured.conditional:
+    elif amount and amount.highest < 1 and not measured.design.conditional:
         advice.append(f"z holds under 1 nat. If you need more, {remedy(measured)}.")
     if decoder is None:
         advice.append("To test that the decoder uses z, give audit a decoder_loss(z, rows).")
@@ -150,22 +148,25 @@ def after_certificate(measured: Measured) -> list[str]:
 # %% ../../nbs/library/audit/20_verdicts.ipynb #6e77c6b1
 def after_failure(verdict: str, measured: Measured) -> list[str]:
     "Advice when z was neither certified nor shown to have collapsed."
-    tests, advice = measured.tests, []
-    if verdict == "mean_only" and measured.form == "means":
+    tests, subject, advice = measured.tests, measured.design.subject, []
+    units = measured.design.whole.count // 2
+    if verdict == "mean_only" and subject.form == "means":
         return ["Pass the posterior's logvar, var or std too, so that sampled z can be measured."]
     if not tests:
         advice.append("The bounds are too wide to decide. Pass x, to test z against the inputs.")
     elif verdict == "mean_only":
         advice.append(f"The noise in z hides what the mean shows. To keep it, {remedy(measured)}.")
-    elif not is_testable(tests[-1], measured.test_units, measured.delta / len(tests)):
-        advice.append(f"A test on {measured.test_units} independent units can hardly pass.")
+    elif not is_testable(tests[-1], units, measured.design.delta / len(tests)):
+        advice.append(f"A test on {units} independent units can hardly pass.")
     elif measured.informative:
         advice.append("z differs among rows, but not with the inputs.")
         advice.append(f"{CHECK_ORDER}, and that the encoder's dropout is off.")
     else:
         advice.append(f"{CHECK_ORDER}, or try other features as x.")
-    if measured.more:
-        advice.append(f"More {measured.more} would make the result sharper.")
+    if subject.groups is not None:
+        advice.append("More groups would make the result sharper.")
+    elif len(subject) < rows_in_memory(subject.latent.posterior.width):
+        advice.append("More rows would make the result sharper.")
     return advice
 
 # %% ../../nbs/library/audit/20_verdicts.ipynb #7755ebc8
@@ -192,10 +193,10 @@ def after_findings(findings: dict[str, str], measured: Measured) -> list[str]:
             "Unused dimensions do no harm. If reconstructions are good enough, you can shrink the "
             "latent."
         )
-        if measured.form != "indices":
+        if measured.design.subject.form != "indices":
             advice.append("If not, revive them with InformationGuard(per_dimension=0.5).")
     if "unused_codes" in findings:
-        way = MORE_CODES if measured.form == "indices" else "use fewer classes"
+        way = MORE_CODES if measured.design.subject.form == "indices" else "use fewer classes"
         advice.append(f"Unused codes are wasted capacity: {way}.")
     return advice
 
