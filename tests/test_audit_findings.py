@@ -184,6 +184,13 @@ def test_any_torch_distribution(random, family):
     assert audit(family(mu / 100)).verdict == "collapsed"
 
 
+def test_another_family_far_from_its_prior(random):
+    mu, prior = torch.tensor(random.normal(size=(400, 2))), torch_distributions.Laplace(0.0, 1.0)
+    near, far = (audit(torch_distributions.Laplace(mu + c, 0.5), prior=prior) for c in (0, 5))
+    assert not near.findings and list(far.findings) == ["prior_mismatch"]
+    assert far.prior_mismatch > 7 and near.prior_mismatch < 0.3
+
+
 def test_a_posterior_of_another_family_is_not_read_as_a_gaussian(random):
     @dataclass(frozen=True)
     class Box(Posterior):

@@ -14,11 +14,12 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .bounds import divergences, is_blurred
+from .bounds import DENSITY_ROWS, divergences, is_blurred
 from .dependence import Fold
 from .subject import Codebook, Subject, is_learned
 from ..diagnostics import aggregate_gap, effective_rank
 from ..errors import BadInput
+from ..information.density import density_terms
 from ..information.latent import Latent
 from ..information.posterior import Categorical, Gaussian
 from ..inputs.arrays import Rows
@@ -54,6 +55,11 @@ def moment_mismatch(latent: Latent, whole: Fold) -> float:
         if width <= min(MOST_CORRELATED, whole.count // UNITS_PER_DIMENSION):
             chance = width * (width + 3) / (4 * whole.count)
             return max(0.0, aggregate_gap(q.mean, q.log_variance) - chance)
+    if not isinstance(q, Gaussian | Categorical):  # A few Gaussians stand in for the moments.
+        rows = whole.rows[:DENSITY_ROWS]
+        fitted = density_terms(q[rows], Generator().manual_seed(0), quick=True)
+        gaps = latent.kl().sum(1)[rows[fitted.rows]] - fitted.terms if fitted else torch.zeros(1)
+        return max(0.0, float(gaps.mean()))
     terms = divergences(latent, whole)  # The last is to the pooled posterior, if there is one.
     return max(0.0, float((terms[0] - terms[-1]).mean()))
 
