@@ -173,7 +173,7 @@ def test_exit_status_json_and_page(tmp_path):
     np.savez_compressed("codes.npz", MU=MU, var=np.full_like(MU, 0.1), labels=NAMES, **{"<i>": 1})
     result = run("codes.npz --json --seed 3 --report page.html")
     expected = audit(MU, var=np.full_like(MU, 0.1), labels=NAMES, seed=3).to_dict()
-    assert result.exit_code == 0 and expected["format"] == 2
+    assert result.exit_code == 0 and expected["format"] == 3
     assert json.loads(result.stdout) == expected | {"notes": ["These keys are not used: '<i>'."]}
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "&lt;i&gt;" in page and "<i>" not in page and "://" not in page
@@ -350,6 +350,29 @@ def test_min_nats_gates_on_the_lower_bound():
     assert [run(f"codes.npz --min-nats {bound + d}").exit_code for d in (-0.01, 0.01)] == [0, 1]
     with pytest.raises(BadInput, match="min-nats"):
         run("codes.npz --min-nats nan")
+
+
+def test_min_nats_past_log_n_goes_by_the_estimate():
+    """Eight dimensions with a signal of 100 times the noise hold 4 log 101 = 18.5 nats."""
+    np.savez("codes.npz", mu=np.random.default_rng(0).normal(size=(1000, 8)), std=0.1)
+    passed, failed = (run(f"codes.npz --min-nats {nats}") for nats in (10, 25))
+    assert passed.exit_code == 0 and "errs upward" in passed.stderr
+    assert failed.exit_code == 1 and "not shown to hold 25" in failed.stderr
+
+
+def test_several_files_are_compared(tmp_path):
+    np.savez("early.npz", mu=MU, logvar=LOGVAR)
+    np.savez("late.npz", mu=MU / 100, logvar=LOGVAR)
+    np.save("labels.npy", NUMBERS)
+    result = run("early.npz late.npz --report both.html")
+    rows = [line.split()[:2] for line in result.stdout.splitlines()[1:]]
+    assert rows == [["early.npz", "certified"], ["late.npz", "collapsed"]] and result.exit_code == 1
+    assert "late.npz" in (tmp_path / "both.html").read_text(encoding="utf-8")
+    both = json.loads(run("early.npz late.npz --labels labels.npy --json").stdout)
+    assert both["late.npz"] == json.loads(run("late.npz --labels labels.npy --json").stdout)
+    np.savez("broken.npz", mu=np.nan * MU)
+    with pytest.raises(BadInput, match=r"broken\.npz.*NaN"):
+        run("early.npz broken.npz")
 
 
 def test_discrete_and_conditional_latents_in_files():

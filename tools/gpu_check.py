@@ -136,7 +136,7 @@ def example(network: str) -> Found:
 def fit_network(network: str, device: str, **options: Any) -> FittedModel:
     """A short run. A network with several latents has no default view, so it gets no teacher."""
     method = "vae" if network in ("hierarchical", "world") else "rst"
-    defaults = {"method": method, "batch_size": 32, "curve_points": 1, "curve_rows": 32}
+    defaults: Found = {"method": method, "batch_size": 32, "curve_points": 1, "curve_rows": 32}
     return fit(**example(network) | defaults | options, device=device, progress=False)
 
 

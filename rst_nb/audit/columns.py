@@ -93,7 +93,7 @@ def as_table_of_numbers(frame: pd.DataFrame, is_latent: bool) -> Rows:
         )
     return values
 
-
+# %% ../../nbs/library/audit/31_columns.ipynb #7be5dea5
 def as_labels(column: Values, spelled: Values) -> Rows:
     "The numbers or the text of a `column`, whose cells were `spelled` so."
     if column.isna().any():

@@ -46,7 +46,7 @@ def find_separator(lines: list[str]) -> str:
         return max(votes, key=lambda separator: votes[separator])
     return " " if all(map(SPACED.fullmatch, lines[len(lines) // 2 :])) else ";"
 
-
+# %% ../../nbs/library/inputs/04_tables.ipynb #70526298
 def split_cells(text: str) -> tuple[pd.DataFrame, str]:
     "The rows and columns of `text` that hold anything, and its separator."
     filled_lines = (line.strip(" \n") for line in io.StringIO(text) if line.strip(' \t\n,;|"'))
@@ -202,7 +202,7 @@ def check_two_columns(headings: Rows, body: Rows) -> None:
             f"{lines[0]!r} may be one number or two, so use a decimal point or name both columns"
         )
 
-
+# %% ../../nbs/library/inputs/04_tables.ipynb #d78de5eb
 def check_rows(cells: pd.DataFrame, numbers: Rows) -> None:
     "Refuse a last row of totals, and a value that stands outside the table."
     texts, sums = cells.to_numpy(), np.nansum(numbers[:-1], 0)

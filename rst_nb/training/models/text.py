@@ -72,7 +72,7 @@ class NextToken(nn.Module):
 class Lstm(nn.LSTM):
     "An LSTM outside CUDA's autocast, which would run it in float16 even when asked for bfloat16."
 
-    def forward(self, inputs: Any, state: Any = None) -> Any:  # type: ignore[override]
+    def forward(self, inputs: Any, state: Any = None) -> Any:
         with torch.autocast("cuda", enabled=False):
             return super().forward(inputs, state)
 
