@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import signal
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -462,7 +461,7 @@ def test_ctrl_c_returns_the_model_so_far():
 
         def after_step(self, loop):
             self.codes = loop.module.encode(PETALS)[0]
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
     with pytest.warns(UserWarning, match="interrupted"):
         model = quick(PETALS, callbacks=(stop := Interrupt()), curve_points=5)

@@ -73,7 +73,7 @@ def test_outliers_leave_the_scale_of_the_other_rows_alone_and_come_back(count, v
 def test_a_table_comes_back_as_it_was_without_its_identifiers(source, caplog):
     table = FRAME.assign(patient=[f"P{n}" for n in range(300)], caseId=np.arange(300) ** 2)
     table.to_csv("a.csv"), table.to_csv("b.CSV", sep=";", decimal=",", encoding="utf-8-sig")
-    table.to_csv("c.tsv", sep="\t", index=False), table.to_parquet("d.parquet")
+    table.astype({"caseId": float}).to_csv("c.tsv", sep="\t"), table.to_parquet("d.parquet")
     back = whole(table if source == "frame" else source)
     assert list(back.columns) == list(FRAME.columns) and back["insured"].dtype == bool
     assert back[["city", "insured"]].equals(FRAME[["city", "insured"]])

@@ -109,6 +109,15 @@ def test_the_command_trains_on_a_text_file(capsys):
     assert isinstance(load(Path("out/paper", record["model"])).network, TransformerVAE)
 
 
+def test_a_file_of_strings_and_their_labels_is_text():
+    pd.DataFrame({"s": STRINGS[:50], "long": [len(s) > 12 for s in STRINGS[:50]]}).to_csv(
+        "a.csv", index=False
+    )
+    model = quick("a.csv", "rst", labels="long", steps=2)
+    assert np.array_equal(model.encode("a.csv"), model.encode(STRINGS[:50]))
+    assert model.certify("a.csv") == model.certify(STRINGS[:50], pd.read_csv("a.csv")["long"])
+
+
 def write_corpus(name, **splits):
     for split, strings in splits.items():
         (folder := Path(CORPORA[name].repository, "any", split)).mkdir(parents=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['log', 'Kind', 'FEW_VALUES', 'IDENTIFIER_NAME', 'Name', 'Class', 'BINS', 'OUTLIER_FACTOR', 'SAMPLE_ROWS',
            'SAMPLE_VALUES', 'LINEAR_RANGE', 'LARGEST_LOGARITHM', 'MOST_CLASSES', 'column_kind', 'check_not_numbers',
-           'plain', 'Classes', 'column_name', 'one_hot', 'Labels', 'fences', 'mean_and_deviation', 'compress', 'expand',
+           'column_name', 'plain', 'Classes', 'one_hot', 'Labels', 'fences', 'mean_and_deviation', 'compress', 'expand',
            'Table', 'changed_columns', 'frame_numbers', 'fitted_columns', 'table_inputs', 'restored_table', 'scaled',
            'learn_array', 'learn_frame']
 
@@ -71,9 +71,14 @@ def check_not_numbers(column: "pd.Series[Any]") -> None:
             f"{values.iloc[is_text.argmax()]!r}: make them all numbers, or make it a category."
         )
 
-# %% ../../nbs/library/inputs/11_columns.ipynb #de35e0b5
+# %% ../../nbs/library/inputs/11_columns.ipynb #77ed4ca0
 Name = int | str
 Class = bool | int | float | str | None
+
+
+def column_name(name: Any) -> Name:
+    "A column's name, as it is stored."
+    return name if isinstance(name, int) else str(name)
 
 
 def plain(value: Any) -> Class:
@@ -83,7 +88,7 @@ def plain(value: Any) -> Class:
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, bool | int | float | str) else str(value)
 
-
+# %% ../../nbs/library/inputs/11_columns.ipynb #de35e0b5
 @dataclass(frozen=True)
 class Classes:
     "The `values` that the column called `name` takes."
@@ -115,18 +120,13 @@ class Classes:
         return values.iloc[numbers].reset_index(drop=True)
 
 # %% ../../nbs/library/inputs/11_columns.ipynb #e6c9cc27
-def column_name(name: Any) -> Name:
-    "A column's name, as it is stored."
-    return name if isinstance(name, int) else str(name)
-
-
 def one_hot(classes: Classes, column: "pd.Series[Any]") -> Tensor:
     "A row of zeros and a one for each row of `column`. An unknown class has no one."
     numbers = classes.numbers(column)
     if (unknown := numbers < 0).any():
         log.warning(
-            "%d rows of the column %r count as no class. The model knows %d, and not %r.",
-            *(unknown.sum(), classes.name, len(classes.values), plain(column[unknown].iloc[0])),
+            "The column %r has values besides its %d classes, such as %r. They count as no class.",
+            *(classes.name, len(classes.values), plain(column[unknown].iloc[0])),
         )
     return torch.from_numpy(numbers[:, None] == np.arange(len(classes.values)))
 
@@ -336,9 +336,9 @@ def scaled(table: Table, values: Rows, names: list[Any]) -> Table:
     if wild.any():
         first = wild.argmax()
         log.warning(
-            "Columns with values far from the rest: %d, such as %g in the column %r. Such values "
-            "are put on a log scale. If they stand for missing ones, fill them in.",
-            *(wild.sum(), (least if least[first] < low[first] else most)[first], names[first]),
+            "Outliers, such as %g in the column %r, are put on a log scale. "
+            "If they stand for missing values, fill them in.",
+            *((least if least[first] < low[first] else most)[first], names[first]),
         )
     mean, deviation = mean_and_deviation(values, low, high, np.where(wild, median, values[0]))
     return replace(

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import to_pil_image
-from torchvision.utils import make_grid
+from torch.nn.functional import pad
 
+from ..inputs.arrays import Rows
 from ..inputs.columns import FEW_VALUES, Table
 from ..inputs.form import Form
 from ..inputs.text import Text
@@ -37,16 +38,16 @@ def as_images(rows: Tensor) -> Tensor:
     return rows.float().round().clamp(0, 255).byte().cpu()
 
 
-def grid(lines: list[Tensor]) -> Tensor:
-    "One image (C, H, W) with a line for each batch."
-    images = torch.cat([as_images(line) for line in lines])
-    whole: Tensor = make_grid(images, nrow=len(lines[0]), padding=1, pad_value=255)
-    return whole[: images.shape[1]]
+def grid(lines: list[Tensor]) -> Rows:
+    "One image with a line for each batch, and white between them: (H, W) or (H, W, 3)."
+    images = pad(torch.stack([as_images(line) for line in lines]), (1, 0, 1, 0), value=255)
+    whole = images.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+    return pad(whole, (0, 1, 0, 1), value=255).permute(1, 2, 0).squeeze(2).numpy()
 
 
 def picture(lines: list[Tensor]) -> bytes:
     "The same as a PNG."
-    to_pil_image(grid(lines)).save(png := io.BytesIO(), "PNG", optimize=True)
+    Image.fromarray(grid(lines)).save(png := io.BytesIO(), "PNG", optimize=True)
     return png.getvalue()
 
 # %% ../../nbs/library/training/11_pictures.ipynb #6217aceb
@@ -63,15 +64,16 @@ def draw_curves(axes: "Axes", curve: list[dict[str, float]]) -> None:
             axes.plot(rows[key].dropna(), label=name)
     axes.set(title="Training", xlabel="Step", ylabel="Nats")
     if "train_reconstruction" in rows:
-        loss, style = rows["train_reconstruction"].dropna(), {"color": "grey", "linestyle": "--"}
-        (line,) = (right := axes.twinx()).plot(loss, **style, label="Reconstruction loss (right)")
+        loss, right = rows["train_reconstruction"].dropna(), axes.twinx()
+        (line,) = right.plot(loss, "--", color="grey", label="Reconstruction (right)")
         right.grid(False)
-        right.legend(handles=[*axes.lines, line])
+        below = (0.5, -0.16)
+        right.legend(handles=[*axes.lines, line], loc="upper center", bbox_to_anchor=below, ncols=4)
 
 
 def draw_map(axes: "Axes", mean: Tensor, labels: "pd.Series[Any] | None") -> None:
     "Each code as a point, coloured by its label."
-    centred = torch.nn.functional.pad(mean - mean.mean(0), (0, 1, 0, 1))  # At least 2 × 2.
+    centred = pad(mean - mean.mean(0), (0, 1, 0, 1))  # At least 2 × 2.
     across, up = (centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:2].T)[:-1].T.numpy()
     axes.set(title="Posterior means", xlabel="First principal axis", ylabel="Second principal axis")
     if labels is None:
@@ -113,7 +115,7 @@ def draw_table(
     for axes in (left, right):
         axes.set_yticks(range(len(names)), names, parse_math=False)
 
-
+# %% ../../nbs/library/training/11_pictures.ipynb #cf6392fc
 def draw_lines(axes: "Axes", form: Form, lines: list[tuple[str, Tensor]]) -> None:
     "Named batches of images or strings, one under the other."
     names, batches = zip(*lines, strict=True)
@@ -123,7 +125,7 @@ def draw_lines(axes: "Axes", form: Form, lines: list[tuple[str, Tensor]]) -> Non
             axes.text(0.02, row + 0.5, text, va="center", fontsize=8, parse_math=False)
         axes.set_ylim(len(lines), 0)
     else:
-        pixels = grid(list(batches)).permute(1, 2, 0).numpy()
+        pixels = grid(list(batches))
         width = len(lines) * pixels.shape[1] / pixels.shape[0]
         axes.imshow(pixels, cmap="gray", vmin=0, vmax=255, extent=(0, width, len(lines), 0))
     axes.set_yticks(np.arange(len(lines)) + 0.5, names)

@@ -134,10 +134,11 @@ def colour_in_16_bits(path: Path, high: Image.Image) -> Rows:
             arguments = (swapped, *tile[3][1:]) if isinstance(tile[3], tuple) else swapped
             low.tile[index] = tile._replace(args=arguments)
         ImageOps.exif_transpose(low, in_place=True)
-        return 256 * np.asarray(high, np.float32) + np.asarray(low)
+        values: Rows = 256 * np.asarray(high, np.float32) + np.asarray(low)
+    return values
 
 # %% ../../../nbs/library/training/data/05_folders.ipynb #ae87b973
-LUMA = (0.299, 0.587, 0.114)  # The weights that Pillow turns colour to grey with.
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # As Pillow turns colour to grey.
 WHITE_16 = 65535
 
 
@@ -158,7 +159,7 @@ def read_image(path: Path, size: Size, grey: bool | None = None) -> Rows:
             values = colour_in_16_bits(path, image)
             if image.mode == "RGBA":
                 values = WHITE_16 + (values[..., :3] - WHITE_16) * (values[..., 3:] / WHITE_16)
-            bands = [values @ np.float32(LUMA)] if grey else np.moveaxis(values, 2, 0)
+            bands = [values @ LUMA] if grey else np.moveaxis(values, 2, 0)
             return np.dstack([fitted(Image.fromarray(b), size) for b in bands]).round().astype("u2")
         if image.mode[0] in "IF":
             pixels = fitted(image.convert("F"), size)

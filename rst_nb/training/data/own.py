@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['log', 'TRAIN', 'TEST', 'BOTH', 'TRAIN_NAMES', 'TEST_NAMES', 'NUMBERS', 'TABLES', 'MOST_TEST_ROWS', 'FEWEST_TEST_ROWS',
-           'Reading', 'Given', 'split_folders', 'read_folder', 'split_keys', 'read_archive', 'read_txt', 'read_file',
-           'image_paths', 'with_labels', 'read', 'label_column', 'data_of', 'with_test_split', 'own_data']
+           'Reading', 'Given', 'split_folders', 'read_folder', 'split_keys', 'read_archive', 'read_txt',
+           'as_whole_numbers', 'read_file', 'with_labels', 'read', 'label_column', 'data_of', 'with_test_split',
+           'own_data']
 
 # %% ../../../nbs/library/training/data/06_own.ipynb #c1c6b5fe
 import logging
@@ -27,7 +28,7 @@ from ...inputs.form import Form
 from ...inputs.images import Channels, Images
 from ...inputs.learning import learn_form
 from ...inputs.tables import read_table
-from ...inputs.text import Text, Tokens
+from ...inputs.text import Text, Tokens, cells_of
 from .folders import IMAGE_NAME, Size, image_files, read_images
 from .splits import Data, take
 
@@ -138,27 +139,22 @@ def read_txt(path: Path, is_text: bool) -> list[str] | pd.DataFrame:
 TABLES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 
 
+def as_whole_numbers(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    "`column` as integers, if it holds floats that are all whole."
+    are_whole = column.dtype.kind == "f" and ((column % 1 == 0) & (column.abs() < 2**53)).all()
+    return column.astype(int) if are_whole else column
+
+
 def read_file(path: Path, is_text: bool) -> Values:
     "The one table, array or list of strings in a file."
-    if (name := path.name.lower()).endswith(TABLES):
-        return read_table(path)
+    if (name := path.name.lower()).endswith(TABLES):  # A row's number may be written as 7.0.
+        return read_table(path).apply(as_whole_numbers)
     if name.endswith(".txt"):
         return read_txt(path, is_text)
     if name.endswith(".npy"):
         return read_array(path)
     kinds = ", ".join([*TABLES, ".txt", ".npy", *ARCHIVES])
     raise BadInput(f"{str(path)!r} is neither a folder nor a file of a known kind: {kinds}.")
-
-
-def image_paths(x: Values) -> list[Path]:
-    "The paths in `x`, if it is a column of nothing but paths of images."
-    if isinstance(x, pd.DataFrame) and x.shape[1] == 1:
-        x = x.iloc[:, 0]
-    if not isinstance(x, list | tuple | np.ndarray | pd.Series) or getattr(x, "ndim", 1) != 1:
-        return []
-    if all(isinstance(cell, str | Path) and IMAGE_NAME.search(str(cell)) for cell in x):
-        return [Path(cell).expanduser() for cell in x]
-    return []
 
 
 def with_labels(x: Values, name: str | None) -> Given:
@@ -186,8 +182,10 @@ def read(x: Values, reading: Reading, splits: slice, form: Form | None = None) -
             return read_archive(path, reading.labels, splits)
         x = read_file(path, is_text)
     given = with_labels(x, reading.labels)
-    if not is_text and (paths := image_paths(given.x)):
-        return [Given(read_images(paths, reading.size, images), given.labels, True)]
+    cells = [] if is_text else cells_of(given.x)
+    if cells and all(isinstance(c, str | Path) and IMAGE_NAME.search(str(c)) for c in cells):
+        pixels = read_images([Path(cell).expanduser() for cell in cells], reading.size, images)
+        return [Given(pixels, given.labels, from_image_files=True)]
     return [given]
 
 # %% ../../../nbs/library/training/data/06_own.ipynb #3fcfd20f
