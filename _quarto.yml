@@ -56,6 +56,7 @@ website:
           - guides/own_loop.ipynb
           - guides/train.ipynb
           - guides/audit.ipynb
+          - guides/healthy.ipynb
           - guides/guard.ipynb
           - guides/monitor.ipynb
           - guides/lightning.ipynb

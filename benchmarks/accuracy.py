@@ -35,15 +35,8 @@ FIRST_SEED, MINIBATCH, PEER_SECONDS = 100_000, 512, 120
 KINDS = {"small": SMALL, "large": LARGE, "thin": THIN}
 CASES = SMALL | LARGE | THIN
 PEERS = ("latentmi", "gmm-mi")
-# The peers are slow, so they get one case of each kind that has at most 32 coordinates.
-PEER_CASES = [
-    "Linear, 32 dimensions",
-    "10 classes",
-    "Skewed and two-peaked",
-    "Bent",
-    "Styles, given a class",
-    "Sheet, 8 dimensions in 24",
-]
+# The peers are slow, so they get four cases of different kinds.
+PEER_CASES = ["Skewed and two-peaked", "10 classes", "Linear, 32 dimensions", "Bent"]
 
 
 def posterior_of(case: Known) -> Posterior:

@@ -12,15 +12,18 @@ from typing import Any
 
 import numpy as np
 
+EPOCHS, RATE = 8, 1e-3  # latentmi's defaults, 300 and 1e-4, take it far past the limit on time.
+
 
 def latentmi(path: str) -> float:
-    """With its defaults, between z and the variables that the encoder reads. It answers in bits."""
+    """Between z and the variables that the encoder reads. It answers in bits."""
     import torch
     from latentmi import lmi
 
     torch.manual_seed(0)
     arrays = np.load(path)
-    return float(np.nanmean(lmi.estimate(arrays["source"], arrays["z"])[0])) * math.log(2)
+    pointwise = lmi.estimate(arrays["source"], arrays["z"], epochs=EPOCHS, lr=RATE)[0]
+    return float(np.nanmean(pointwise)) * math.log(2)
 
 
 def gmm_mi(path: str) -> float:
