@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Reading', 'ROWS_TO_READ', 'FIRST_STEPS', 'READ_EVERY', 'READ_HEALTHY_EVERY', 'ROWS_TO_WARN', 'ROWS_PER_STEP',
-           'active_units', 'read', 'has_collapsed', 'plot_readings', 'CollapseWarning', 'Monitor']
+           'active_units', 'read', 'has_collapsed', 'plot_readings', 'CollapseWarning', 'warn_if_collapsed', 'Monitor']
 
 # %% ../nbs/library/20_monitor.ipynb #93fdc9c7
 from collections.abc import Sequence
@@ -88,7 +88,7 @@ def plot_readings(readings: Sequence[Reading], axes: "Axes") -> None:
     counts.grid(False)
     axes.legend(handles=lines, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
 
-# %% ../nbs/library/20_monitor.ipynb #b0d3521f
+# %% ../nbs/library/20_monitor.ipynb #f566c348
 class CollapseWarning(UserWarning):
     "The posterior has collapsed."
 
@@ -96,6 +96,21 @@ class CollapseWarning(UserWarning):
 READ_EVERY, READ_HEALTHY_EVERY = 100, 400  # In updates.
 ROWS_TO_WARN = 16  # One row, for example, can show no information.
 ROWS_PER_STEP = 32  # A smaller batch may be one of several that are accumulated into a step.
+
+
+def warn_if_collapsed(history: Sequence[Reading], steps: float, min_nats: float) -> bool:
+    "Warn if the last reading shows a collapse, judged by those 100 updates apart before it."
+    last = history[-1]
+    earlier = {
+        r["step"] // READ_EVERY: r for r in history if r["step"] <= last["step"] - READ_EVERY
+    }
+    series = [reading["information"] for reading in (*earlier.values(), last)]
+    if collapsed := has_collapsed(series, steps, min_nats):
+        found = f"z holds {last['information']:.3f} nats about x, at a KL of {last['kl']:.3g}"
+        remedy = "Lower the KL weight, or use rst_nb.guard.InformationGuard."
+        message = f"The posterior has collapsed: after {last['step']} updates {found}. {remedy}"
+        warn_user(message, CollapseWarning)
+    return collapsed
 
 # %% ../nbs/library/20_monitor.ipynb #854932a3
 class Monitor:
@@ -152,10 +167,7 @@ class Monitor:
 
     @ignores_default_device
     def compute(self) -> Reading:
-        """`information` and `kl` in nats, `live_dimensions` and `active_units`.
-
-        With no rows it raises `BadInput`.
-        """
+        "`information` and `kl` in nats, `live_dimensions` and `active_units`, of the rows it holds."
         if not self.recent.rows:
             raise BadInput("The monitor has no rows: call update first.")
         return self.record(scored=self.rows)
@@ -166,27 +178,10 @@ class Monitor:
         if self.history and self.history[-1]["step"] == self.updates:
             self.history.pop()
         self.history.append({"step": self.updates, **reading})
-        if reading["information"] < self.min_nats and not self.warned:
-            self.warn_of_collapse(reading)
-        return reading
-
-    def warn_of_collapse(self, reading: Reading) -> None:
-        "Warn if this low reading shows a collapse, judged by those 100 updates apart before it."
-        earlier = {
-            each["step"] // READ_EVERY: each["information"]
-            for each in self.history
-            if each["step"] <= self.updates - READ_EVERY
-        }
-        series = [*earlier.values(), reading["information"]]
         enough_rows = self.recent.rows >= min(ROWS_TO_WARN, self.rows)
-        if enough_rows and has_collapsed(series, self.steps, self.min_nats):
-            self.warned = True
-            warn_user(
-                f"The posterior has collapsed: after {self.updates} updates z holds "
-                f"{reading['information']:.3f} nats about x, at a KL of {reading['kl']:.3g}. "
-                "Lower the KL weight, or use rst_nb.guard.InformationGuard.",
-                CollapseWarning,
-            )
+        if enough_rows and not self.warned and reading["information"] < self.min_nats:
+            self.warned = warn_if_collapsed(self.history, self.steps, self.min_nats)
+        return reading
 
     def reset(self) -> None:
         "Forget the rows, as at the end of an epoch. The `history` stays."

@@ -15,7 +15,7 @@ from conftest import QUICK
 from safetensors.torch import load, load_file, save
 from sklearn.metrics import mutual_info_score
 from torch import distributed, nn
-from torch.distributions import Normal, OneHotCategorical
+from torch.distributions import Laplace, Normal, OneHotCategorical
 from torch.profiler import profile
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -360,6 +360,16 @@ def test_evaluation_batches_that_hold_less_than_training_ones_warn_once(clean_sc
                     term(guard.eval(), mu)
             term(guard.train(), 2 * torch.randn(64, 2))
     assert ["Dropout" in str(each.message) for each in caught] == [True] * (clean_scale < 1)
+
+
+def test_another_family_is_measured_with_its_prior_and_refused_without():
+    torch.manual_seed(0)
+    guard, prior = InformationGuard(20.0), Laplace(0.0, 1.0)
+    for _ in range(16):
+        guard(torch.tensor(1.0), q := Laplace(torch.randn(128, 2), 0.5), prior=prior)
+    assert 1 < guard.information < 1.6  # Gaussian noise of that variance leaves 1.1 nats.
+    with pytest.raises(BadInput, match="prior="):
+        InformationGuard(20.0)(torch.tensor(1.0), q)
 
 
 def test_buffers_that_are_cast_in_place_as_by_fsdp_come_back(new):

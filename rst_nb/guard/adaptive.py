@@ -19,13 +19,13 @@ from torch.utils.module_tracker import ModuleTracker
 from ..constraints import Controller
 from ..errors import BadInput, warn_user
 
-# %% ../../nbs/library/guard/01_adaptive.ipynb #ede4a140
+# %% ../../nbs/library/guard/01_adaptive.ipynb #15cc4b80
 REVIEW_EVERY, PATIENCE = 50, 300  # In calls.
 CLEAR = 0.1  # The share of the target that counts as a gain, or as more than nothing.
 CLOSE = 0.12  # Within this share of the target, the guard has settled.
 SAME_LEVEL = 0.01
 
-
+# %% ../../nbs/library/guard/01_adaptive.ipynb #ede4a140
 @dataclass
 class Progress:
     "What a guard keeps on the host: its counts, and its best measurement so far."
@@ -215,17 +215,12 @@ class Adaptive(Stored):
         "See whether the target is out of reach, with the measurement at `value`."
         self.progress.review(float(value), float(level), self.target, room, self.highest)
         if self.progress.gave_up:
-            self.warn_once(
-                "reach",
-                f"the target of {self.target:.3g} nats is out of reach: it has stayed at "
-                f"{self.progress.last:z.2f} for all the guard could do. {advice}",
-            )
+            reach = f"the target of {self.target:.3g} nats is out of reach"
+            stuck = f"it has stayed at {self.progress.last:z.2f} for all the guard could do"
+            self.warn_once("reach", f"{reach}: {stuck}. {advice}")
 
     def warn_once(self, topic: str, message: str) -> None:
         "Give a `GuardWarning`, unless this guard has given one on `topic`."
         if topic not in self.warned_of:
             self.warned_of.add(topic)
             warn_user(f"{type(self).__name__}: {message}", GuardWarning)
-
-    def extra_repr(self) -> str:
-        return f"target={self.target:.3g}"

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['TeacherFunction', 'TOKEN_SLOTS', 'MOST_TOKEN_ROWS', 'UNIT', 'FADED', 'TUNING', 'LOWEST', 'HIGHEST', 'SLOWEST',
-           'START_CALLS', 'GAIN', 'guard_spec', 'token_counts', 'default_teacher', 'frame_values', 'in_float32',
-           'label_column', 'LabelTeacher', 'checked_target', 'Pull', 'steer_weight', 'from_format_1', 'fit_to_state',
-           'Guard']
+           'START_CALLS', 'GAIN', 'guard_spec', 'token_counts', 'default_teacher', 'frame_values', 'all_rows',
+           'in_float32', 'label_column', 'LabelTeacher', 'mean_and_information', 'checked_target', 'Pull',
+           'steer_weight', 'from_format_1', 'fit_to_state', 'Steering', 'Teaching', 'Guard']
 
 # %% ../../nbs/library/guard/04_view.ipynb #bcfe2ef9
 import math
@@ -78,6 +78,15 @@ def frame_values(table: Table, frame: pd.DataFrame) -> Tensor:
     return values
 
 
+@torch.no_grad()
+def all_rows(teacher: TeacherFunction, inputs: Tensor) -> Tensor:
+    "The teacher's rows for `inputs`, a chunk at a time and in eval mode."
+    if isinstance(teacher, nn.Module):
+        teacher.eval()
+    parts = [as_the_caller_would(teacher, chunk) for chunk in inputs.split(512)]
+    return torch.cat([torch.as_tensor(part) for part in parts])
+
+
 def in_float32(teacher: Teacher) -> Teacher:
     "A copy whose buffers are float32, since Apple's MPS has no float64."
     tensors = {name: tensor.float().clone() for name, tensor in teacher.state_dict().items()}
@@ -109,6 +118,14 @@ class LabelTeacher:
         return from_labels(numbers, len(self.counts))
 
 # %% ../../nbs/library/guard/04_view.ipynb #2855ade0
+def mean_and_information(rows: Tensor, counts: Tensor | None) -> tuple[Tensor, float]:
+    "Those of a teacher, each of whose `rows` stands for `counts` inputs."
+    shares = rows.new_full((len(rows),), 1 / len(rows)) if counts is None else counts.to(rows)
+    shares = shares / shares.sum()
+    mean = shares @ rows
+    return mean, float(shares @ torch.xlogy(rows, rows / mean).sum(1))
+
+
 def checked_target(target: float | None, held: float) -> float:
     "The target for a teacher that holds `held` nats."
     if target is None:
@@ -120,10 +137,10 @@ def checked_target(target: float | None, held: float) -> float:
         )
     return target
 
-# %% ../../nbs/library/guard/04_view.ipynb #5abd2218
+# %% ../../nbs/library/guard/04_view.ipynb #2f1e828a
 UNIT, FADED = 1 / 8, 0.3  # Shares of the peak.
 
-
+# %% ../../nbs/library/guard/04_view.ipynb #5abd2218
 class Pull(nn.Module):
     "The logarithms of the user's `latest` pull on z, and of the `peak` that it had early on."
 
@@ -148,7 +165,7 @@ class Pull(nn.Module):
     def watch(self, z: Tensor, weight: Tensor, early: bool) -> Tensor:
         "A view of `z` for the guard's term, which has this `weight`. The next backward measures."
         view, seen = z.view_as(z), list[Tensor]()
-        view.register_hook(seen.append)  # type: ignore[no-untyped-call]
+        view.register_hook(seen.append)
 
         def measure(total: Tensor) -> Tensor:
             hook.remove()
@@ -164,7 +181,7 @@ class Pull(nn.Module):
             self.peak.clamp_(min=self.latest)
             return users + (self.log_unit - unit).exp().to(own.dtype) * own
 
-        hook = z.register_hook(measure)  # type: ignore[no-untyped-call]
+        hook = z.register_hook(measure)
         return view
 
 # %% ../../nbs/library/guard/04_view.ipynb #6daae4f6
@@ -208,8 +225,137 @@ def fit_to_state(teacher: Teacher, tensors: State) -> None:
         if buffer.shape != tensors[name].shape:
             teacher.register_buffer(name, buffer.new_empty(tensors[name].shape))
 
+# %% ../../nbs/library/guard/04_view.ipynb #60481eca
+class Steering(Adaptive):
+    "A guard that holds the margin of its `readout`, on a teacher of this `information`."
+
+    readout: Readout
+    pull: Pull
+    information: float
+    room: float
+    used: tuple[Tensor, ...] = ()  # What the latest call scored with, in case of a replay.
+
+    @property
+    def weight(self) -> Tensor:
+        "The multiplier."
+        return (self.controller.level + self.pull.log_unit).exp()
+
+    @property
+    def margin(self) -> Tensor:
+        "The margin in nats, averaged over about 20 training batches."
+        return self.controller.value.clone()
+
+    def term(self, z: Tensor, teacher: Tensor, adapting: bool) -> Tensor:
+        "The term for `z`, given the `teacher`'s rows."
+        if not self.replaying:
+            self.used = self.weight, self.readout.mean_teacher.log(), *self.readout.affine()
+        weight, baseline, matrix, bias = self.used
+        if (width := z[0].numel()) != matrix.shape[1]:
+            raise BadInput(f"latent_dim is {matrix.shape[1]}, but a row of z has {width} values.")
+        looking = adapting and self.count()
+        if looking and z.requires_grad and self.progress.calls < START_CALLS:
+            z = self.pull.watch(z, weight, early=self.progress.calls < REVIEW_EVERY)
+        z = z.reshape(len(z), -1).float()
+        log_prob = nn.functional.linear(z, matrix, bias).log_softmax(1)
+        margin = (teacher * (log_prob - baseline)).sum() / len(z)
+        if looking:
+            self.look(z.detach(), teacher, log_prob.detach().exp(), margin.detach())
+        return weight * (self.target - margin)
+
+    def look(self, z: Tensor, teacher: Tensor, predicted: Tensor, margin: Tensor) -> None:
+        "Take in a training batch."
+        controller, progress = self.controller, self.progress
+        rows, stride = self.schedule(len(z), len(self.readout.matrix))
+        moments = self.readout.moments(z, teacher, predicted, margin)
+        if self.ranks > 1:
+            moments = moments.through(self.averaged)
+            for each in self.pull.buffers():
+                self.averaged(each)
+        self.readout.learn(moments, rows, progress.looks)
+        pace = stride * min(1, rows / FULL_BATCH) ** 0.5
+        controller.observe(moments.margin, pace)
+        steer_weight(controller, progress, self.target, pace, self.pull.has_faded)
+        if self.review_is_due():
+            self.review_teacher()
+
+    def review_teacher(self) -> None:
+        "See whether the target can be reached, on the batches that come."
+        if (held := float(self.readout.held)) < self.target / 2:
+            self.progress.ceiling = LOWEST
+            return self.warn_once(
+                "teacher",
+                f"the view holds {self.information:.2f} nats on the data that it was fitted on, "
+                f"and {held:z.2f} on these batches, so the guard stands aside. Are they on another "
+                "scale, or sorted by class?",
+            )
+        advice = "Lower the target. If it is the default, pass it as target= to push harder."
+        self.review(self.controller.recent, self.controller.integral, self.room, advice)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.used = tuple(tensor.to(self.controller.level.device) for tensor in self.used)
+        return self
+
+# %% ../../nbs/library/guard/04_view.ipynb #1fdc2da7
+class Teaching(Steering):
+    "A guard that gets the teacher's rows for each batch."
+
+    teacher: TeacherFunction | None
+    table: Table | None = None  # The columns of the frame that it was fitted on.
+    shared = False
+
+    @torch.no_grad()
+    def teacher_rows(self, batch: Any, count: int) -> Tensor:
+        "The teacher's `count` rows for `batch`."
+        if isinstance(batch, pd.DataFrame) and self.table is not None:
+            batch = frame_values(self.table, batch)
+        elif isinstance(batch, pd.DataFrame) and isinstance(self.teacher, Teacher):
+            batch = torch.tensor(batch.to_numpy())
+        if self.teacher is not None:
+            batch = as_the_caller_would(self.teacher, batch)
+        rows, shape = torch.as_tensor(batch), (count, len(self.readout.matrix))
+        if rows.shape != shape:
+            shapes = f"{shape} for this z, not {tuple(rows.shape)}"
+            raise BadInput(f"The batch must give teacher rows of shape {shapes}.")
+        return rows.float().to(self.readout.matrix.device)
+
+    def share_teacher(self) -> None:
+        "Take the teacher, target and state of rank 0, since each rank may have fitted its own."
+        state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
+        classes = self.teacher if isinstance(self.teacher, LabelTeacher) else None
+        shared: list[Any] = [state, classes, self.table, self.target, self.information]
+        device = self.controller.level.device
+        distributed.broadcast_object_list(shared, src=0, device=device)
+        state, classes, self.table, self.target, self.information = shared
+        if classes is not None:
+            mean, width = state["readout.mean_teacher"], len(self.readout.centre)
+            self.teacher = classes
+            self.readout = Readout(mean, self.information, width, self.readout.gain).to(device)
+        self.load_state_dict(state)
+        self.shared = True
+
+    def train(self, mode: bool = True) -> Self:
+        "Switch adapting on or off. The teacher always stays in eval mode."
+        super().train(mode)
+        if isinstance(self.teacher, nn.Module):
+            self.teacher.eval()
+        return self
+
+    def from_format_2(self, state: State) -> State:
+        held = {"readout.held": torch.tensor(self.information)}
+        return super().from_format_2(state) | held | Pull().state_dict(prefix="pull.")
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
+        state = take(state_dict, prefix)
+        if "log_weight" in state:
+            state = from_format_1(state, self.target, self.information)
+        if isinstance(self.teacher, Teacher) and (tensors := take(dict(state), "teacher.")):
+            fit_to_state(self.teacher, tensors)
+        state_dict.update(prefixed(prefix, state))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
 # %% ../../nbs/library/guard/04_view.ipynb #4fc3a54d
-class Guard(Adaptive):
+class Guard(Teaching):
     """A term to add to a VAE's loss, which holds the margin of sampled `z` at a target.
 
     `Guard.fit` builds one from inputs or labels.
@@ -242,17 +388,12 @@ class Guard(Adaptive):
     ) -> None:
         at_least(1, latent_dim=latent_dim)
         given = torch.as_tensor(rows)
-        rows = check_teacher(given.cpu())
-        counts = rows.new_ones(len(rows)) if counts is None else counts.to(rows)
-        mean = counts @ rows / counts.sum()
-        held = float(counts @ torch.xlogy(rows, rows / mean).sum(1) / counts.sum())
+        mean, held = mean_and_information(check_teacher(given.cpu()), counts)
         controller = Controller(TUNING, error=1.0)
         super().__init__(checked_target(target, held), controller, HIGHEST, synchronise)
         self.information, self.room = held, math.log(30 if target is None else 1000)
         self.teacher = in_float32(teacher) if type(teacher) is Teacher else teacher
-        self.used: tuple[Tensor, ...] = ()  # What the latest call scored with, in case of a replay.
-        self.table: Table | None = None  # The columns of the frame that it was fitted on.
-        self.readout, self.pull, self.shared = Readout(mean, held, latent_dim, gain), Pull(), False
+        self.readout, self.pull = Readout(mean, held, latent_dim, gain), Pull()
         self.to(given.device).train()
 
     @classmethod
@@ -296,26 +437,11 @@ class Guard(Adaptive):
             table = learn_frame(x, all_numbers=teacher is not None)
             x = frame_values(table, x)
         inputs = torch.as_tensor(x)
-        if teacher is None:
-            teacher = default_teacher(inputs, spec, tokens)
-        if isinstance(teacher, nn.Module):
-            teacher.eval()
-        with torch.no_grad():
-            parts = [as_the_caller_would(teacher, chunk) for chunk in inputs.split(512)]
-        rows = torch.cat([torch.as_tensor(part) for part in parts])
+        teacher = default_teacher(inputs, spec, tokens) if teacher is None else teacher
+        rows = all_rows(teacher, inputs)
         guard = cls(rows, latent_dim, target, gain, teacher, synchronise=synchronise)
         guard.table = table
         return guard.to(inputs.device)
-
-    @property
-    def weight(self) -> Tensor:
-        "The multiplier."
-        return (self.controller.level + self.pull.log_unit).exp()
-
-    @property
-    def margin(self) -> Tensor:
-        "The margin in nats, averaged over about 20 training batches."
-        return self.controller.value.clone()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @ignores_default_device
@@ -327,106 +453,4 @@ class Guard(Adaptive):
         if adapting and self.ranks > 1 and not self.shared:
             self.share_teacher()
         with full_precision(z.device):
-            if not self.replaying:
-                self.used = self.weight, self.readout.mean_teacher.log(), *self.readout.affine()
-            weight, baseline, matrix, bias = self.used
-            looking = adapting and self.count()
-            if looking and z.requires_grad and self.progress.calls < START_CALLS:
-                z = self.pull.watch(z, weight, early=self.progress.calls < REVIEW_EVERY)
-            z, rows = z.reshape(len(z), -1).float(), self.teacher_rows(batch, len(z))
-            if z.shape[1] != matrix.shape[1]:
-                raise BadInput(
-                    f"latent_dim is {matrix.shape[1]}, but a row of z has {z.shape[1]} values."
-                )
-            log_prob = nn.functional.linear(z, matrix, bias).log_softmax(1)
-            margin = (rows * (log_prob - baseline)).sum() / len(z)
-            if looking:
-                self.look(z.detach(), rows, log_prob.detach().exp(), margin.detach())
-        return weight * (self.target - margin)
-
-    @torch.no_grad()
-    def teacher_rows(self, batch: Any, count: int) -> Tensor:
-        "The teacher's `count` rows for `batch`."
-        if isinstance(batch, pd.DataFrame) and self.table is not None:
-            batch = frame_values(self.table, batch)
-        elif isinstance(batch, pd.DataFrame) and isinstance(self.teacher, Teacher):
-            batch = torch.tensor(batch.to_numpy())
-        if self.teacher is not None:
-            batch = as_the_caller_would(self.teacher, batch)
-        rows, shape = torch.as_tensor(batch), (count, len(self.readout.matrix))
-        if rows.shape != shape:
-            shapes = f"{shape} for this z, not {tuple(rows.shape)}"
-            raise BadInput(f"The batch must give teacher rows of shape {shapes}.")
-        return rows.float().to(self.readout.matrix.device)
-
-    def look(self, z: Tensor, teacher: Tensor, predicted: Tensor, margin: Tensor) -> None:
-        "Take in a training batch."
-        controller, progress = self.controller, self.progress
-        rows, stride = self.schedule(len(z), len(self.readout.matrix))
-        moments = self.readout.moments(z, teacher, predicted, margin)
-        if self.ranks > 1:
-            moments = moments.through(self.averaged)
-            for each in self.pull.buffers():
-                self.averaged(each)
-        self.readout.learn(moments, rows, progress.looks)
-        pace = stride * min(1, rows / FULL_BATCH) ** 0.5
-        controller.observe(moments.margin, pace)
-        steer_weight(controller, progress, self.target, pace, self.pull.has_faded)
-        if self.review_is_due():
-            self.review_teacher()
-
-    def review_teacher(self) -> None:
-        "See whether the target can be reached, on the batches that come."
-        if (held := float(self.readout.held)) < self.target / 2:
-            self.progress.ceiling = LOWEST
-            return self.warn_once(
-                "teacher",
-                f"the view holds {self.information:.2f} nats on the data that it was fitted on, "
-                f"and {held:z.2f} on these batches, so the guard stands aside. Are they on another "
-                "scale, or sorted by class?",
-            )
-        advice = "Lower the target. If it is the default, pass it as target= to push harder."
-        self.review(self.controller.recent, self.controller.integral, self.room, advice)
-
-    def share_teacher(self) -> None:
-        "Take the teacher, target and state of rank 0, since each rank may have fitted its own."
-        state = {name: tensor.cpu() for name, tensor in self.state_dict().items()}
-        classes = self.teacher if isinstance(self.teacher, LabelTeacher) else None
-        shared: list[Any] = [state, classes, self.table, self.target, self.information]
-        device = self.controller.level.device
-        distributed.broadcast_object_list(shared, src=0, device=device)
-        state, classes, self.table, self.target, self.information = shared
-        if classes is not None:
-            mean, width = state["readout.mean_teacher"], len(self.readout.centre)
-            self.teacher = classes
-            self.readout = Readout(mean, self.information, width, self.readout.gain).to(device)
-        self.load_state_dict(state)
-        self.shared = True
-
-    def train(self, mode: bool = True) -> Self:
-        "Switch adapting on or off. The teacher always stays in eval mode."
-        super().train(mode)
-        if isinstance(self.teacher, nn.Module):
-            self.teacher.eval()
-        return self
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self.used = tuple(tensor.to(self.controller.level.device) for tensor in self.used)
-        return self
-
-    def from_format_2(self, state: State) -> State:
-        added = {
-            "readout.held": torch.tensor(self.information),
-            **Pull().state_dict(prefix="pull."),
-        }
-        return super().from_format_2(state) | added
-
-    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any) -> None:
-        state = take(state_dict, prefix)
-        if "log_weight" in state:
-            state = from_format_1(state, self.target, self.information)
-        if isinstance(self.teacher, Teacher) and (tensors := take(dict(state), "teacher.")):
-            fit_to_state(self.teacher, tensors)
-        state_dict.update(prefixed(prefix, state))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+            return self.term(z, self.teacher_rows(batch, len(z)), adapting)

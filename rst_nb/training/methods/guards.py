@@ -17,7 +17,7 @@ from ...information.posterior import Posterior
 from ..core import Method, Step, Trainee, ViewWitness
 from .rst import total
 
-# %% ../../../nbs/library/training/methods/07_guards.ipynb #7885f511
+# %% ../../../nbs/library/training/methods/07_guards.ipynb #6528d054
 USUAL_TARGET = 2.0
 
 
@@ -26,7 +26,7 @@ def guarded(guard: nn.Module, term: Tensor, latent: Latent) -> Tensor:
     scaled: Tensor = guard(term, latent.posterior, prior=latent.prior, mask=latent.mask)
     return scaled
 
-
+# %% ../../../nbs/library/training/methods/07_guards.ipynb #7885f511
 @dataclass(frozen=True, kw_only=True)
 class InformationGuarded(Method):
     """The ELBO with its KL term under an `InformationGuard`.
