@@ -167,7 +167,7 @@ class Monitor:
 
     @ignores_default_device
     def compute(self) -> Reading:
-        "`information` and `kl` in nats, `live_dimensions` and `active_units`, of the rows it holds."
+        "`information` and `kl` in nats, `live_dimensions` and `active_units`, on recent rows."
         if not self.recent.rows:
             raise BadInput("The monitor has no rows: call update first.")
         return self.record(scored=self.rows)

@@ -135,12 +135,20 @@ def test_a_categorical_posterior_is_held_against_a_learned_prior_under_a_mask():
 
 
 def test_a_posterior_with_enough_information_gets_its_term_back_and_no_random_number_is_drawn():
+    torch.manual_seed(0)
     guard, batches = InformationGuard(2.0), 3 * torch.randn(60, 128, 4, 2, 2)
     random = torch.get_rng_state()
     for mu in batches:
         kl = mu.square().flatten(1).sum(1) / 2
         assert torch.equal(guard(kl, Normal(mu, 1.0)), kl)
     assert torch.equal(torch.get_rng_state(), random)
+
+
+def test_rounding_in_the_users_term_is_no_rise_of_their_weight():
+    guard, mu = InformationGuard(2.0), means(0)
+    for factor in (1, 1, 1 + 1e-6, 1 + 1e-6, 1 + 1e-6):
+        guard(factor * mu.square().sum(), mu, 0.0)
+    assert guard.weight == 1
 
 
 def test_a_jump_of_the_users_weight_never_reaches_the_model():
