@@ -58,6 +58,7 @@ bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks.speed $(if $(DATA_DIR),--data-dir "$(DATA_DIR)")
 	$(BIN)/python -m benchmarks.features $(if $(DATA_DIR),--data-dir "$(DATA_DIR)")
+	$(BIN)/python -m benchmarks.inputs
 
 .venv/installed: pyproject.toml settings.ini
 	$(PYTHON) -m venv .venv
