@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from functools import partial
@@ -11,8 +12,8 @@ from matplotlib.figure import Figure
 from threadpoolctl import threadpool_info
 
 from rst_nb import reproduce, teacher
-from rst_nb.cli import run
-from rst_nb.cli.train import new_config
+from rst_nb.cli import main, run
+from rst_nb.cli.train import new_config, train_command
 from rst_nb.paper.sections import stress_test
 from rst_nb.report import open_section
 
@@ -148,3 +149,12 @@ def test_reproduce_runs_only_the_named_data_sets_and_keeps_the_others_rows(quick
     tables = pd.read_csv(tmp_path / "tables.csv")
     assert set(tables["dataset"]) == {"digits", "synthetic_risk"}
     assert "rst_hinge" not in set(tables["method"])
+
+
+def test_help_prints_in_an_encoding_that_lacks_its_characters(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    monkeypatch.setattr("sys.argv", ["rst", "train", "--help"])
+    monkeypatch.setattr(train_command, "help", "The β of a β-VAE.")
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert rb"The \u03b2 of" in terminal.buffer.getvalue()
