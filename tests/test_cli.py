@@ -65,7 +65,7 @@ def test_a_repeat_takes_its_records_threads_and_gives_them_back(tmp_path, monkey
         ("train --method rst", "--dataset"),
         ("train --dataset cifar10 --latent-dim 8", "lower components"),
         ("train --dataset digits --gain 0", "gain"),
-        ("train --dataset digits --size 8", "for your own data"),
+        ("train --dataset digits --size 8", "for your data"),
         ("train --dataset digits --model mlp", "takes a table"),
         ("train --dataset moving_shapes --components 4", "fits no teacher"),
         ("reproduce --dataset imagenet", "No chosen section runs on 'imagenet'"),
