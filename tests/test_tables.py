@@ -55,3 +55,8 @@ def test_years_are_a_header(tmp_path):
 def test_a_slip_is_never_a_class(tmp_path, last, reason):
     with pytest.raises(BadInput, match=reason):
         read(tmp_path, "a,b\n" + "0.5,1.5\n" * 20 + last)
+
+
+def test_whole_numbers_are_whole_however_they_are_spelled(tmp_path):
+    table = read(tmp_path, "id,dose\n7.0,0.5\n+8,1\n-9.00,2\n")
+    assert table.id.dtype == "int64" and table.id.tolist() == [7, 8, -9]

@@ -37,7 +37,7 @@ SPACED = re.compile(r'("[^"]*"|[-+\d.e]+) (.* )?("[^"]*"|[-+\d.e]+)', re.I)
 def find_separator(lines: list[str]) -> str:
     "The separator of the table that starts with these `lines`."
     votes = {}
-    for separator in ";\t,|":
+    for separator in [mark for mark in ";\t,|" if any(mark in line for line in lines)]:
         widths = Counter(map(len, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
         width, count = widths.most_common(1)[0]
         if width > 1:
@@ -247,12 +247,16 @@ def with_types(cells: pd.DataFrame, numbers: Rows) -> pd.DataFrame:
     texts, is_word = cells.to_numpy(), np.isnan(numbers)
     is_word[is_word] = ~is_among(texts[is_word], MISSING_NUMBER)
     is_whole = ((numbers == numbers.round()) & (abs(numbers) < 2**63)).all(0)
-    is_whole[is_whole] = matches(texts[:, is_whole], r"[-+]?\d+").all(0)
+    is_whole[is_whole] = matches(texts[:, is_whole], r"[-+]?\d+([.,]0*)?").all(0)
+    digits = pa.array(
+        texts[:, is_whole].ravel(), pa.large_string()
+    )  # A float would round long ids.
+    whole = compute.replace_substring_regex(digits, r"^\+|[.,]0*$", "").cast(pa.int64())
     is_text = is_word.any(0)
     is_fraction = ~is_whole & ~is_text
     parts = [
         pd.DataFrame(numbers[:, is_fraction], cells.index, cells.columns[is_fraction]),
-        pd.DataFrame(texts[:, is_whole].astype(np.int64), cells.index, cells.columns[is_whole]),
+        pd.DataFrame(np.array(whole).reshape(len(cells), -1), cells.index, cells.columns[is_whole]),
         *(as_words(cells.iloc[:, c], is_word[:, c]) for c in map(int, np.flatnonzero(is_text))),
     ]
     return pd.concat(parts, axis=1)[cells.columns]
