@@ -179,7 +179,8 @@ def test_exit_status_json_and_page(tmp_path):
     assert "&lt;i&gt;" in page and "<i>" not in page and "://" not in page
 
     np.save("noise.npy", NOISE)
-    result = run("codes.npz --mu noise.npy")
+    np.save("x.npy", np.eye(3)[NUMBERS] + np.random.default_rng(1).normal(size=(120, 3)) / 10)
+    result = run("codes.npz --mu noise.npy --x x.npy")
     assert result.exit_code == 1 and result.stdout.startswith("not_certified")
 
 
