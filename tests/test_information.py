@@ -183,3 +183,16 @@ def test_a_density_is_fitted_in_any_mode_and_leaves_the_random_state_alone():
         inside = density_terms(q.map(torch.clone), Generator().manual_seed(1)).terms
     assert float(inside.mean()) == estimate(q) == pytest.approx(12, abs=0.5)
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_codes_that_copy_each_other_count_once():
+    indices = torch.randint(8, (2000, 5)).repeat(1, 3)
+    assert estimate(Categorical(torch.eye(8)[indices].log())) == pytest.approx(10.4, abs=0.2)
+
+
+def test_skewed_coordinates_need_no_network():
+    mean = torch.randn(2000, 6).exp()
+    truth = 6 * (stats.lognorm(1).entropy() - stats.norm(scale=0.01).entropy())
+    q = Gaussian(mean, torch.full_like(mean, 2 * math.log(0.01)))
+    assert gaussian_information(q) > 1.1 * truth
+    assert estimate(q, quick=True) == pytest.approx(truth, rel=0.02)

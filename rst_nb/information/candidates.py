@@ -10,10 +10,11 @@ __all__ = ['Density', 'SHRINKAGES', 'ROWS_IN_A_TAIL', 'POOLED_ROWS', 'Ellipsoid'
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import linear, one_hot
 
 Density = Callable[[Tensor, Tensor], Tensor]  # From points and their condition's classes to log r
 
@@ -123,7 +124,8 @@ def fit_tables(z: Tensor, codes: int, components: int, steps: int, generator: Ge
         weights = (sizes + 1).log().log_softmax(0)
         members = (chosen @ tables.flatten(1).T + weights).log_softmax(1).clamp(min=-30).exp()
         counts, sizes = members.T @ chosen, members.sum(0)
-    return lambda z, _: (tables[:, torch.arange(z.shape[1]), z].sum(2).T + weights).logsumexp(1)
+    joint = partial(linear, weight=tables.flatten(1), bias=weights)
+    return lambda z, _: joint(one_hot(z, codes).flatten(1).float()).logsumexp(1)
 
 # %% ../../nbs/library/information/04_candidates.ipynb #cfa01c5d
 def fit_tree(z: Tensor, codes: int) -> Density:
