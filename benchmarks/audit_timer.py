@@ -21,9 +21,10 @@ SIZES = {
     "Codebook": (10_000,),
     "Learned prior": (10_000,),
     "Given a class": (10_000,),
+    "Given 2,000 classes": (10_000,),
     "Given a state": (2_000, 70_000),
     "Past log n": (1_000, 10_000, 100_000),
-    "Past log n, curved": (10_000,),
+    "Past log n, curved": (1_000, 10_000),
 }
 
 
@@ -36,7 +37,7 @@ def arguments(kind: str, rows: int) -> dict[str, Any]:
     plain = {"mu": mu, "var": noise}
     if kind == "With x":
         return plain | {"x": np.tanh(source @ random.normal(size=(WIDTH, 784)) / 6)}
-    state = source[:, -4:]
+    state, donors = source[:, -4:], np.arange(rows) % max(1, rows // 5)
     curved = np.tanh(source[:, :LIVE] @ random.normal(size=(LIVE, WIDTH)) / 2)
     kinds: dict[str, dict[str, Any]] = {
         "Gaussian": plain,
@@ -45,6 +46,7 @@ def arguments(kind: str, rows: int) -> dict[str, Any]:
         "Codebook": {"indices": source.reshape(rows, 2, 16).argmax(2)},
         "Learned prior": plain | {"mu": mu + curved, "prior": (curved, 0.0)},
         "Given a class": plain | {"mu": mu + np.eye(WIDTH)[classes], "given": classes},
+        "Given 2,000 classes": plain | {"mu": mu + curved[donors], "given": donors},
         "Given a state": plain | {"mu": mu + np.tile(np.tanh(state), 8), "given": state},
         "Past log n": {"mu": source, "std": 0.3},
         "Past log n, curved": {"mu": curved, "std": 0.1},

@@ -48,6 +48,13 @@ def test_the_kl_splits_into_information_and_mismatch_past_log_n(random):
     assert set(RELEASED_KEYS.split()) <= json.loads(report.to_json()).keys()
 
 
+def test_tight_clumps_with_the_priors_moments_are_far_from_it(random):
+    corners = np.r_[np.eye(6), -np.eye(6)] * math.sqrt(6)
+    report = audit(corners[np.arange(600) % 12], std=0.01)
+    assert report.prior_mismatch == pytest.approx(6 * math.log(100) - math.log(12), abs=0.05)
+    assert "fill little of the prior" in report.findings["prior_mismatch"]
+
+
 def test_unused_dimensions_are_named(random):
     x, nats = random.normal(size=(1000, 32)), np.isin(np.arange(32), [3, 7]) * 0.6
 

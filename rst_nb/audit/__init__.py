@@ -25,7 +25,7 @@ from .labels import score_labels
 from .report import Report
 from .slips import doubts, stacking_doubts
 from .subject import FIRSTS, Subject, as_subject
-from .summary import Summary, summarise, usage
+from .summary import summarise, usage
 from .verdicts import Measured, decide, find, next_step
 from ..certificate import Array
 from ..diagnostics import ACTIVE
@@ -54,8 +54,8 @@ def examine(subject: Subject, decode: DecoderLoss | None, delta: float, seed: in
     return write_report(Measured(design, summary, usage(subject), amount, tests, decoder), notes)
 
 # %% ../../nbs/library/audit/00_index.ipynb #130227e9
-def amount_fields(amount: Information, summary: Summary) -> dict[str, Any]:
-    "The report's fields on information, and on where the KL goes."
+def amount_fields(amount: Information) -> dict[str, Any]:
+    "The report's fields on information."
     fields: dict[str, Any] = {
         "information": amount.estimate,
         "estimator": amount.estimator,
@@ -67,13 +67,7 @@ def amount_fields(amount: Information, summary: Summary) -> dict[str, Any]:
     if amount.by_dimension is not None:
         fields["information_by_dimension"] = amount.by_dimension.tolist()
         fields["live_dimensions"] = (amount.by_dimension >= LIVE).nonzero().flatten().tolist()
-    if summary.kl is None:
-        return fields
-    kl = float(summary.kl.sum())
-    mismatch = max(0.0, kl - amount.estimate)
-    if amount.estimator == "lower_bound":  # Only what is surely no information is mismatch.
-        mismatch = max(summary.moment_mismatch, kl - amount.highest)
-    return fields | {"kl": kl, "kl_by_dimension": summary.kl.tolist(), "prior_mismatch": mismatch}
+    return fields
 
 
 def margin_fields(tests: list[Evidence], decisive: list[Evidence], code: str) -> dict[str, Any]:
@@ -96,7 +90,9 @@ def write_report(measured: Measured, notes: list[str]) -> Report:
     tests = measured.tests + [each for label in labels.values() for each in label.tests]
     code = "z" if amount and verdict != "mean_only" else "mean"
     fields = margin_fields(tests, measured.tests or tests, code)
-    fields |= amount_fields(amount, summary) if amount else {}
+    fields |= amount_fields(amount) if amount else {}
+    if summary.kl is not None:
+        fields |= {"kl": float(summary.kl.sum()), "kl_by_dimension": summary.kl.tolist()}
     if codes := measured.usage:
         fields |= {"codes_used": codes.used, "usage": codes.size and codes.used / codes.size}
         fields |= {"perplexity": codes.perplexity, "unused_codes": codes.unused}
@@ -106,6 +102,7 @@ def write_report(measured: Measured, notes: list[str]) -> Report:
         labels={name: label.result for name, label in labels.items()},
         findings=findings,
         next_step=next_step(verdict, findings, measured),
+        prior_mismatch=measured.prior_mismatch,
         conditional=design.conditional,
         active_units=int((summary.variance > ACTIVE).sum()),
         effective_rank=summary.effective_rank,

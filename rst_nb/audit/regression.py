@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Features', 'Prediction', 'SCALING_ROWS', 'MOST_TOKENS', 'TOKEN_SLOTS', 'PENALTIES', 'RIDGE_OPERATIONS', 'WAVES',
            'MOST_PAIRED', 'NETWORK_ROWS', 'NETWORK_TARGETS', 'token_slots', 'usual_range', 'fit_features', 'in_chunks',
-           'principal_directions', 'Ridge', 'ridge_rows', 'fit_ridge', 'fit_network', 'expansion', 'fit_curve',
-           'class_means', 'variance_within', 'explained', 'class_effects']
+           'principal_directions', 'Ridge', 'ridge_rows', 'left_singular', 'fit_ridge', 'fit_network', 'expansion',
+           'fit_curve', 'class_means', 'variance_within', 'explained', 'class_effects']
 
 # %% ../../nbs/library/audit/03_regression.ipynb #d5acdae8
 import math
@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Generator, Tensor
 
@@ -85,7 +84,7 @@ def principal_directions(points: Tensor, count: int, noise: Tensor | None = None
         return scale[:, None] * torch.svd_lowrank(unit, max(count, 64), niter=1)[2][:, :count]
 
 # %% ../../nbs/library/audit/03_regression.ipynb #041658c8
-PENALTIES = (1e6, 1e3, 10, 1, 0.1, 1e-3, 1e-8)  # Shares of the mean squared singular value
+PENALTIES = (1e3, 10, 1, 0.1, 1e-3, 1e-8)  # Shares of the mean squared singular value
 RIDGE_OPERATIONS = 2_000_000_000  # About a second
 
 
@@ -107,20 +106,31 @@ def ridge_rows(width: int) -> int:
     return min(rows_in_time, rows_in_memory(width))
 
 
+def left_singular(centred: Tensor) -> tuple[Tensor, Tensor]:
+    "The left singular vectors and the squared singular values, from the smaller Gram matrix."
+    tall = len(centred) > centred.shape[1]
+    squares, vectors = torch.linalg.eigh(centred.T @ centred if tall else centred @ centred.T)
+    kept = squares > 1e-11 * squares[-1:]
+    squares, vectors = squares[kept], vectors[:, kept]
+    return centred @ (vectors / squares.sqrt()) if tall else vectors, squares
+
+# %% ../../nbs/library/audit/03_regression.ipynb #04d5c100
 def fit_ridge(features: Tensor, targets: Tensor, penalties: tuple[float, ...] = PENALTIES) -> Ridge:
     "Regress each column of `targets` on `features`."
-    from sklearn.linear_model import RidgeCV
-
-    features, targets = features.double(), targets.double()
-    scale = float(features.var(0).sum()) * (len(features) - 1) / min(features.shape) or 1.0
-    model = RidgeCV(scale * np.array(penalties), store_cv_results=True, alpha_per_target=True)
-    model.fit(features.numpy(), targets.numpy())
-    weight = torch.tensor(model.coef_).view(targets.shape[1], -1).T
-    bias = torch.tensor(model.intercept_).flatten()
-    errors = torch.from_numpy(model.cv_results_).reshape(*targets.shape, -1)
-    best = errors.sum(0, keepdim=True).argmin(2, keepdim=True)
-    sizes = errors.take_along_dim(best, 2)[..., 0].sqrt()
-    return Ridge(weight, bias, targets - sizes * (targets - features @ weight - bias).sign())
+    centre, mean = features.double().mean(0), targets.double().mean(0)
+    centred, offsets = features - centre, targets - mean
+    vectors, squares = left_singular(centred)
+    projected, leverages = vectors.T @ offsets, vectors.square()
+    residuals, dual = offsets / (1 - 1 / len(offsets)), torch.zeros_like(projected)
+    for penalty in torch.tensor(penalties).double() * squares.sum() / max(1, len(squares)):
+        shrunk = squares / (squares + penalty)
+        error = offsets - vectors @ (shrunk[:, None] * projected)
+        tried = error / (1 - 1 / len(offsets) - leverages @ shrunk).clamp(min=1e-12)[:, None]
+        better = tried.square().sum(0) < residuals.square().sum(0)
+        residuals = tried.where(better, residuals)
+        dual = (projected / (squares + penalty)[:, None]).where(better, dual)
+    weight = centred.T @ (vectors @ dual)
+    return Ridge(weight, mean - centre @ weight, targets - residuals)
 
 # %% ../../nbs/library/audit/03_regression.ipynb #b5973a92
 WAVES = 384

@@ -221,7 +221,7 @@ def amount_lines(report: Report) -> list[Line]:
         text = f"{report.active_units:,} of {report.dimensions:,} means have a variance over 0.01"
         lines.append(("Active units", text))
     if report.codes_used is not None:
-        used = f"{round(report.codes_used, 1):,}"
+        used = f"{report.codes_used:,.1f}".removesuffix(".0")
         share = "" if report.usage is None else f" ({report.usage:.0%})"
         lines.append(
             ("Codes in use", f"{used}{share}, with a perplexity of {report.perplexity:,.1f}")

@@ -61,11 +61,10 @@ def place_inputs(x: Matrix, signal: Tensor, fit: Fold) -> Tensor:
     inputs, signal = features(known).double(), signal[: len(known)]
     if (inputs == inputs[0]).all():
         raise BadInput("x is the same in every fitting row, so there is nothing to predict.")
-    ridge = fit_ridge(inputs, signal) if signal.numel() else None
-    if ridge:
-        missed = (signal - ridge.left_out).square().mean(0) / signal.var(0, correction=0)
-        predicted = len(known) * (1 - missed) > 4 + math.log1p(signal.shape[1])
-    if ridge and predicted.any():
+    ridge = fit_ridge(inputs, signal)
+    missed = (signal - ridge.left_out).square().sum(0) / (signal - signal.mean(0)).square().sum(0)
+    predicted = len(known) * (1 - missed) > 4 + math.log1p(signal.shape[1])
+    if predicted.any():
         turn = principal_directions(ridge.left_out[:, predicted], size)
         weight = ridge.weight[:, predicted] @ turn
         placed = (ridge.left_out - ridge.bias)[:, predicted] @ turn
