@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.stats import ortho_group
+from scipy.stats import entropy, ortho_group
 from torch.distributions import Laplace
 
 from rst_nb.audit import audit
@@ -137,7 +137,9 @@ def test_spatial_codes_with_more_dimensions_than_rows():
     assert not passes(audit(mu, logvar=0 * mu, labels=labels))
     mu[45:, 0] += 1
     report = audit(mu, logvar=0 * mu, labels=labels)
-    assert report.labels["labels"].result == "present" and 30 < report.effective_rank < 45
+    assert report.labels["labels"].result == "present"
+    spectrum = np.linalg.svd((mu - mu.mean(0, float)).reshape(90, -1), compute_uv=False) ** 2
+    assert report.effective_rank == pytest.approx(math.exp(entropy(spectrum)))
 
 
 @pytest.mark.parametrize(
