@@ -51,4 +51,5 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (int(limit), int(limit)))
     np.random.seed(0)
     value = {"latentmi": latentmi, "gmm-mi": gmm_mi}[peer](path)
+    print()  # latentmi leaves its line of progress open.
     print(json.dumps({"value": value, "seconds": process_time()}))
