@@ -4,15 +4,19 @@
 
 # %% auto #0
 __all__ = ['remedies', 'held', 'on_the_total', 'runs', 'remedy', 'variant', 'figures', 'named', 'reconstruction_at',
-           'at_equal_kl', 'observations']
+           'at_equal_kl', 'observations', 'draw', 'sweep_figure', 'remedy_figure']
 
 # %% ../../../nbs/paper/real_collapse.ipynb #f4d65f20
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from scipy.interpolate import PchipInterpolator
 
 from ...config import Profile, RunConfig
 from ...guard import guard_spec
+from ..plots import colour, label
 from ..tables import Observation, observe
+from ...plots import legend, panels
 from ...records import Record
 from ...report import Groups, Section
 
@@ -169,3 +173,61 @@ def observations(section: Section) -> list[Observation]:
             "equal_kl", record, variant(record), {"test": at_equal_kl(section, record)}
         )
     ]
+
+# %% ../../../nbs/paper/real_collapse.ipynb #63a3792a
+def draw(axes: Axes, pairs: list[tuple[str, Record]], across: str, up: str, ylabel: str) -> None:
+    "One line for each method through its settings, with bars over the seeds."
+    rows = [
+        {"name": n, "method": remedy(r), "kl_weight": r.run.kl_weight, **figures(r)}
+        for n, r in pairs
+    ]
+    for method, group in pd.DataFrame(rows, columns=["name", "method", across, up]).groupby(
+        "method", sort=False
+    ):
+        seeds = group.groupby("name")[[across, up]]
+        mean = seeds.mean().sort_values(across)
+        spread = seeds.std().fillna(0).loc[mean.index]
+        marker = {"guard": "D", "information_guard": "^", "rst": "s", "vae": "X"}.get(
+            str(method), "o"
+        )
+        axes.errorbar(
+            mean[across],
+            mean[up],
+            spread[up],
+            spread[across],
+            marker=marker,
+            color=colour(str(method)),
+            label=label(method),
+        )
+    axes.set(xlabel="KL (nats)" if across == "kl" else "KL weight", ylabel=ylabel)
+
+# %% ../../../nbs/paper/real_collapse.ipynb #2e337c20
+def sweep_figure(section: Section) -> Figure:
+    "The paper's margin and the audit's, as the KL weight rises."
+    figure, every = panels(3, 3.1, 2.9)
+    labels = {
+        "kl": "KL (nats)",
+        "margin": "Margin on the mean (nats)",
+        "teacher_z": "Margin on sampled z (nats)",
+    }
+    for axes, (column, ylabel) in zip(every, labels.items(), strict=True):
+        draw(axes, named(section)["kl_sweep"], "kl_weight", column, ylabel)
+        axes.set_xscale("log")
+    legend(figure)
+    return figure
+
+# %% ../../../nbs/paper/real_collapse.ipynb #2038d373
+def remedy_figure(section: Section, table: str) -> Figure:
+    "What each remedy gets for its KL."
+    figure, every = panels(4, 4.2, 3, columns=2)
+    labels = {
+        "certified_information": "Certified information in z (nats)",
+        "reconstruction": "Reconstruction loss",
+        "labels_z": "Margin of z on the labels (nats)",
+        "swap_cost": "Loss added by another input's z",
+    }
+    pairs = [pair for pair in named(section)[table] if pair[0] != "rst_paper_teacher"]
+    for axes, (column, ylabel) in zip(every, labels.items(), strict=True):
+        draw(axes, pairs, "kl", column, ylabel)
+    legend(figure)
+    return figure

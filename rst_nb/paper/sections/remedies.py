@@ -4,17 +4,24 @@
 
 # %% auto #0
 __all__ = ['STEPS', 'Options', 'ON_MOSES', 'ON_PTB', 'TUNED', 'MOSES_CURVES', 'PTB_CURVES', 'CURVES', 'ON_TRANSFORMER',
-           'PRICED_FROM', 'IDS', 'base_config', 'measured', 'tuned', 'runs', 'own_values', 'with_prices', 'every_run',
-           'observations']
+           'PRICED_FROM', 'IDS', 'DEPARTS', 'DEAREST', 'MARKERS', 'base_config', 'measured', 'tuned', 'runs',
+           'own_values', 'with_prices', 'every_run', 'observations', 'marked', 'draw_prices', 'price_figure',
+           'draw_method', 'curve_figure']
 
 # %% ../../../nbs/paper/remedies.ipynb #0a50eae6
 from importlib.util import find_spec
 from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator
 
 from ...config import Profile, RunConfig
+from ..names import readable
+from ..plots import colour, label
 from ..tables import Observation, observe
+from ...plots import legend, panels
 from ...records import Record
 from ...report import Groups, Section
 from ...teacher import TeacherSpec
@@ -189,3 +196,76 @@ def observations(section: Section) -> list[Observation]:
             run["table"], run["record"], run["name"], {"test": dict(run.drop(IDS).dropna())}
         )
     ]
+
+# %% ../../../nbs/paper/remedies.ipynb #9fe67439
+DEPARTS, DEAREST = ("lagging", "info_vae", "control_vae"), 1.25
+
+
+def marked(method: str) -> str:
+    "The method's name, with a dagger if it departs from its source."
+    return readable(method) + (" †" if method in DEPARTS else "")
+
+
+def draw_prices(axes: Axes, runs: pd.DataFrame) -> None:
+    "A dot for each remedy's price, cheapest first. One past the axis is an arrow."
+    usual = runs.query("table == 'remedies'").assign(row=runs["method"].map(marked))
+    gain_5 = runs.query("name == 'rst_5'").assign(row="RST at gain 5, one seed")
+    gain_5["price"] = gain_5["excess"] / gain_5["information"]
+    seeds = pd.concat([usual, gain_5]).dropna(subset="price").groupby(["row", "method"])
+    prices = seeds.agg(mean=("price", "mean"), std=("price", "std"), nats=("information", "mean"))
+    lines = prices.fillna(0).sort_values("mean").reset_index().to_dict("records")
+    for place, line in enumerate(lines):
+        price, shade = line["mean"], colour(line["method"])
+        if price < DEAREST:
+            axes.errorbar(price, place, xerr=line["std"], marker="o", color=shade)
+        else:
+            axes.plot(DEAREST, place, ">", color=shade, clip_on=False)
+            axes.text(DEAREST - 0.04, place, f"{price:.1f}", ha="right", va="center", size=8)
+    axes.set_yticks(range(len(lines)), [f"{line['row']} ({line['nats']:.1f})" for line in lines])
+    axes.axvline(0, color="0.3", linewidth=0.8)
+    axes.set(xlim=(None, DEAREST), xlabel="Extra −ELBO for each nat in z")
+    axes.invert_yaxis()
+
+# %% ../../../nbs/paper/remedies.ipynb #a55bdded
+def price_figure(section: Section) -> Figure:
+    "What each remedy pays for a nat, on each data set."
+    groups = list(every_run(section).query("model == 'lstm'").groupby("dataset", sort=False))
+    figure, every = panels(len(groups), 4.7, 3.5)
+    for axes, (dataset, runs) in zip(every, groups, strict=True):
+        draw_prices(axes, runs)
+        axes.set_title(f"{label(dataset)} (nats kept in brackets)")
+    return figure
+
+# %% ../../../nbs/paper/remedies.ipynb #73d8f1eb
+MARKERS = dict(zip(ON_MOSES, "XvP<>osp*hDd^", strict=False))
+
+
+def draw_method(axes: Axes, method: str, runs: pd.DataFrame) -> None:
+    "The mean and spread of a method's seeds, and a line through the settings of seed 0."
+    seeds, shade = runs[runs["table"] == "remedies"][["information", "excess"]], colour(method)
+    curve = runs[runs["seed"] == 0].sort_values("information")
+    axes.plot(curve["information"], curve["excess"], ".-", color=shade, lw=0.9, ms=3, alpha=0.6)
+    (across, up), (wide, tall) = seeds.mean(), seeds.std().fillna(0)
+    axes.errorbar(
+        across, up, tall, wide, MARKERS[method], color=shade, label=label(method), ms=6, zorder=3
+    )
+
+
+def curve_figure(section: Section) -> Figure:
+    "What each remedy pays in −ELBO for the information that it keeps."
+    groups = list(every_run(section).query("model == 'lstm'").groupby("dataset", sort=False))
+    figure, every = panels(len(groups), 4.7 if len(groups) > 1 else 8, 3.7)
+    for axes, (dataset, runs) in zip(every, groups, strict=True):
+        for method, own in runs.groupby("method", sort=False):
+            draw_method(axes, str(method), own)
+        plain = runs.query("method == 'vae'")["negative_elbo"].mean()
+        axes.set_yscale("symlog", linthresh=1, linscale=1.5)
+        axes.yaxis.set_major_locator(FixedLocator([0, 0.25, 0.5, 0.75, 1, 2, 4, 8]))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_title(f"{label(dataset)}: the plain VAE's −ELBO is {plain:.1f}")
+        axes.set(xlabel="Information in z (nats)", ylabel="Extra −ELBO (nats)")
+    for axes in every[1:]:
+        axes.sharey(every[0])
+        axes.autoscale()
+    legend(figure, 5)
+    return figure
