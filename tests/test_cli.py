@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 from importlib import import_module
 from inspect import signature
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,9 +14,10 @@ from threadpoolctl import threadpool_info
 
 from rst_nb import reproduce, teacher
 from rst_nb.cli import main, run
-from rst_nb.cli.train import new_config, train_command
+from rst_nb.cli.train import metrics_table, new_config, train_command
 from rst_nb.paper.sections import stress_test
 from rst_nb.report import open_section
+from rst_nb.runs.store import Store
 
 DIGITS = ["train", "--dataset", "digits", "--steps", "20", "--device", "cpu"]
 METRICS = {"margin", "alignment_loss", "information", "reconstruction", "kl", "active_units"}
@@ -158,3 +160,11 @@ def test_help_prints_in_an_encoding_that_lacks_its_characters(monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main()
     assert rb"The \u03b2 of" in terminal.buffer.getvalue()
+
+
+def test_a_run_of_the_paper_is_printed_beside_the_papers_values():
+    published = Store(Path(__file__).parent.parent / "results")
+    record = published.find(new_config({"dataset": "cifar10", "method": "rst"}, None))
+    heading, *lines = (line.split() for line in metrics_table(record).splitlines())
+    ours = [f"{split['margin']:.4f}" for split in (record.train, record.test)]
+    assert heading == ["paper", "train", "test"] and ["margin", "1.8850", *ours] in lines

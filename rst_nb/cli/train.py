@@ -7,6 +7,7 @@ __all__ = ['COUNT', 'section_config', 'with_options', 'new_config', 'repeated_co
            'parse_size', 'train_command']
 
 # %% ../../nbs/library/cli/04_train.ipynb #e5ce388b
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -100,14 +101,18 @@ def repeated_config(record: "Record", options: dict[str, Any], data_dir: str | N
 
 # %% ../../nbs/library/cli/04_train.ipynb #c0a60f67
 def metrics_table(record: "Record") -> str:
-    "A line for each metric, with a column for each split."
+    "A line for each metric, with a column for each split, and for the paper if it has this run."
+    from rst_nb.paper.tables import paper_row
 
-    def line(name: str, *cells: object) -> str:
+    def line(name: str, cells: Iterable[object]) -> str:
         shown = [f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells]
-        return f"{name:<24}{shown[0]:>10}{shown[1]:>10}\n"
+        return f"{name:<24}" + "".join(f"{text:>10}" for text in shown).rstrip() + "\n"
 
-    rows = [line(name, record.train.get(name, ""), value) for name, value in record.test.items()]
-    return "".join([line("", "train", "test"), *rows]) if rows else ""
+    columns = {"train": record.train, "test": record.test}
+    if reported := paper_row(record.config):
+        columns = {"paper": {**reported}, **columns}
+    rows = [line(name, [each.get(name, "") for each in columns.values()]) for name in record.test]
+    return "".join([line("", columns), *rows]) if rows else ""
 
 
 def summary(record: "Record", store: "Store") -> str:

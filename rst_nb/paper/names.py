@@ -99,7 +99,6 @@ PATTERNS = {
     r"pca_k(\d+)_seed(\d+)": "PCA, K = {}, seed {}",
     r"random_k(\d+)_seed(\d+)": "Random projection, K = {}, seed {}",
     r"white(\d+)_k(\d+)_t([\d.]+)_s([\d.]+)": "Whitened PCA {}, K = {}, t = {}, ε = {}",
-    r"pca(\d+)_k(\d+)_t([\d.]+)_s([\d.]+)": "PCA {}, K = {}, t = {}, ε = {}",
     r"(section|table)_(\d+)_(\d+)": "{} {}.{}",
     r"(table)_(\d+)": "{} {}",
     rf"({'|'.join(METHOD_NAMES)})_([\d.]+)": "{} ({})",
