@@ -40,6 +40,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                 'rst_nb/audit/compare.py'),
                                       'rst_nb.audit.compare.comparison_text': ( 'library/audit/compare.html#comparison_text',
                                                                                 'rst_nb/audit/compare.py'),
+                                      'rst_nb.audit.compare.format_value': ( 'library/audit/compare.html#format_value',
+                                                                             'rst_nb/audit/compare.py'),
                                       'rst_nb.audit.compare.plot_comparison': ( 'library/audit/compare.html#plot_comparison',
                                                                                 'rst_nb/audit/compare.py'),
                                       'rst_nb.audit.compare.row_of': ('library/audit/compare.html#row_of', 'rst_nb/audit/compare.py'),
