@@ -64,7 +64,7 @@ ON_MOSES: dict[str, Options] = {
     "guard": {"revision": 2, "target": 1.8},
     "information_guard": {"target": 3},
 }
-ON_PTB = ON_MOSES | {
+ON_PTB: dict[str, Options] = ON_MOSES | {
     "vae_cyclical_annealing": {"ramp": 1},
     "delta_vae": {"floor": 0.71},
     "info_vae": {"alpha": 0.63},
@@ -183,7 +183,7 @@ def every_run(section: Section) -> pd.DataFrame:
                 name = f"{method}_{run.to_options()[METHODS[method].dial]:.3g}"
             ids = [table, run.dataset, run.model, run.seed, method, name, record]
             lines.append(dict(zip(IDS, ids, strict=True)) | own_values(record))
-    needed = [*IDS, "information", "negative_elbo", "negative_log_likelihood"]
+    needed = [*IDS, "information", "margin", "negative_elbo", "negative_log_likelihood"]
     return with_prices(pd.DataFrame(lines, columns=None if lines else needed))
 
 
