@@ -63,6 +63,7 @@ website:
           - guides/pythae.ipynb
           - guides/diffusers.ipynb
           - guides/scvi.ipynb
+          - guides/accuracy.ipynb
           - guides/error_rates.ipynb
           - guides/batches.md
           - guides/speed.ipynb

@@ -3,8 +3,8 @@
 python -m benchmarks.accuracy [--draws N] [--out FOLDER]
 python -m benchmarks.accuracy --peers PYTHON [--out FOLDER]
 
-PYTHON is that of an environment with gmm-mi and latentmi. Both commands go on from the record that
-is in FOLDER, if the same commit wrote it.
+PYTHON is that of an environment with gmm-mi, latentmi, NumPy 1 and scikit-learn 1.5. Both commands
+go on from the record that is in FOLDER, if the same commit wrote it.
 """
 
 import json
