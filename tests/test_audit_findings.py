@@ -274,3 +274,49 @@ def test_compare(random, tmp_path):
     assert list(json.loads((tmp_path / "both.json").read_text())) == list(amounts)
     with pytest.raises(BadInput, match="dict of names"):
         compare(list(reports.values()))
+
+
+def test_a_filter_that_adds_almost_nothing_may_be_right(random):
+    ahead, news = random.normal(size=(2, 1000, 2))
+    step = linear(news, [0.025] * 2)
+    report = audit(ahead + step["mu"], var=step["var"], prior=(ahead, 0.0))
+    assert report.verdict == "collapsed" and "That is right if" in report.next_step
+
+
+def test_a_position_with_few_codes_is_not_called_waste(random):
+    grid = random.integers(16, size=(300, 3, 3))
+    grid[:, 0] %= 2
+    report = audit(indices=grid, codebook_size=16)
+    assert "If it is a position" in report.next_step and "wasted" not in report.next_step
+    assert "wasted" in audit(indices=grid[:, 1], codebook_size=64).next_step
+
+
+def test_more_rows_are_advised_only_if_they_would_be_compared(random, monkeypatch):
+    monkeypatch.setattr("rst_nb.audit.bounds.PAIRWISE_OPERATIONS", 4 * 300**2)
+    few, many = (audit(random.normal(size=(rows, 4)), std=0) for rows in (200, 400))
+    assert "more rows" in few.next_step and "more rows" not in many.next_step
+    assert many.information == pytest.approx(math.log(300), abs=0.01)
+
+
+def test_the_advice_covers_every_layer_and_large_losses_print_whole(random):
+    x = random.normal(size=(300, 2))
+
+    def loss(z, rows):
+        return 10_000 * ((z["near"] + z["far"] / 30 - 1.6 * x[rows]) ** 2).sum(1)
+
+    report = audit({"near": 0.6 * x, "far": 30 * x}, std=0.8, decoder_loss=loss)
+    assert "In 'far': Samples drawn from this prior will be poor" in report.next_step
+    assert f"by {report.parts['far'].decoder.rise:,.0f} (" in str(report)
+
+
+def test_a_mixture_prior_is_taken_as_its_refusal_says():
+    mean = torch.tensor([[-5.0, 0], [5, 0]])
+    parts = torch_distributions.MultivariateNormal(mean, torch.eye(2))
+    prior = torch_distributions.MixtureSameFamily(
+        torch_distributions.Categorical(torch.ones(2)), parts
+    )
+    with pytest.raises(BadInput, match="MultivariateNormal"):
+        audit(mean.repeat(100, 1), std=1.0, prior=prior)
+    q = torch_distributions.MultivariateNormal(mean.repeat(100, 1), torch.eye(2))
+    report = audit(q, prior=prior)
+    assert report.kl == pytest.approx(math.log(2), abs=0.01) and "ties 2 values" in report.notes[-1]

@@ -351,7 +351,7 @@ def test_stacked_batches():
 
 def test_advice_fits_the_cause():
     for report in (audit(MU, logvar=math.log(2e7)), audit(MU * 5000, logvar=0.0)):
-        assert "diverged" in report.next_step and "Lower the KL weight" not in report.next_step
+        assert "diverged" in report.next_step and "KL weight" not in report.next_step
     with pytest.raises(BadInput, match="diverged"):
         audit(MU * np.nan, logvar=0.0)
     constant = audit(0 * MU + 0.003, labels=np.eye(10)[DIGITS])

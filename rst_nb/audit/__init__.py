@@ -163,7 +163,7 @@ def swapping(name: str, subjects: Mapping[str, Subject], loss: DecoderLoss) -> D
 def audit_layers(
     layers: Mapping[str, Mapping[str, Values]], joint: DecoderLoss | None, delta: float, seed: int
 ) -> Report:
-    "The weakest layer's report, with the findings of all, and all of them as its parts."
+    "The weakest layer's report, with the findings and advice of all, and each as a part."
     subjects, parts = {}, {}
     try:
         for name, arguments in layers.items():
@@ -179,7 +179,8 @@ def audit_layers(
         for key, text in part.findings.items():
             findings[key] = f"{findings.get(key, '')} In {name!r}: {text}".lstrip()
     weakest = min(parts.values(), key=lambda r: (WORST_FIRST.index(r.verdict), r.lower_bound))
-    return replace(weakest, findings=findings, parts=parts)
+    advice = " ".join(f"In {name!r}: {part.next_step}" for name, part in parts.items())
+    return replace(weakest, findings=findings, next_step=advice, parts=parts)
 
 # %% ../../nbs/library/audit/00_index.ipynb #73dc9806
 @ignores_default_device

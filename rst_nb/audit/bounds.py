@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['UPPER_BOUNDS', 'PAIRWISE_ROWS', 'PAIRWISE_CLASSES', 'PAIRWISE_OPERATIONS', 'ALONE', 'MOST_ALONE', 'MOST_LISTED',
            'VALUES_BY_DIMENSION', 'SCORES_BY_DIMENSION', 'DENSITY_ROWS', 'FEWEST_CODES', 'Information', 'confident',
-           'tightest', 'is_blurred', 'to_pooled', 'divergences', 'index_surprises', 'compared_rows', 'pairwise_terms',
-           'each_dimension', 'upper_bound', 'bound', 'density_bound', 'with_density', 'measure']
+           'tightest', 'is_blurred', 'to_pooled', 'divergences', 'index_surprises', 'most_compared', 'compared_rows',
+           'pairwise_terms', 'each_dimension', 'upper_bound', 'bound', 'density_bound', 'with_density', 'measure']
 
 # %% ../../nbs/library/audit/07_bounds.ipynb #97703b5b
 import math
@@ -104,15 +104,20 @@ PAIRWISE_CLASSES = 300
 PAIRWISE_OPERATIONS = 6_000_000_000  # About a second
 
 
+def most_compared(width: int) -> int:
+    "How many rows of `width` values can be compared with each other."
+    rows_in_time = min(PAIRWISE_ROWS, max(256, math.isqrt(PAIRWISE_OPERATIONS // width)))
+    return min(rows_in_time, rows_in_memory(width))
+
+
 def compared_rows(whole: Fold, classes: Tensor, width: int, generator: Generator) -> Fold:
     "The rows to compare with each other, if each has `width` values."
-    rows_in_time = min(PAIRWISE_ROWS, max(256, math.isqrt(PAIRWISE_OPERATIONS // width)))
     order = torch.arange(len(whole.rows))
     if not are_large(classes):
         names, numbers = classes[whole.rows].unique(return_inverse=True)
         turns, order = torch.randperm(len(names), generator=generator)[numbers].sort(stable=True)
         order = order[turns < PAIRWISE_CLASSES]
-    order = order[: min(rows_in_time, rows_in_memory(width))]
+    order = order[: most_compared(width)]
     order = order[has_classmate(classes[whole.rows[order]])]
     return Fold(whole.rows[order], whole.units[order])
 

@@ -68,6 +68,12 @@ def design_notes(design: Design) -> list[str]:
             "Neighbouring rows are alike, as in a time series, so they were kept in "
             f"{design.whole.count:,} blocks. Pass groups to say yourself which belong together."
         )
+    q = subject.latent.posterior
+    if subject.form == "other" and q.width > q.dimensions:
+        notes.append(
+            f"This family ties {q.width // q.dimensions:,} values together. They count as one "
+            "dimension, so unused ones among them are not found."
+        )
     if is_learned(design.remainders[0].within):
         whose = "the model's prior" if is_learned(subject.latent) else "a regression on given"
         notes.append(f"This is relative to {whose}. What that misses counts as information.")

@@ -283,7 +283,10 @@ def prior_arrays(prior: Values, shape: tuple[int, ...], gaussian: bool) -> dict[
     bare = not isinstance(prior, Distribution | Posterior | tuple)
     arrays = as_arrays({"probs" if bare else "mu": prior}, "prior ")
     if gaussian and "logvar" not in arrays:
-        raise BadInput("For this posterior, prior must be a Normal, or (mu, logvar).")
+        raise BadInput(
+            "For this posterior, prior must be a Normal, or (mu, logvar). For a mixture or a flow "
+            "as the prior, pass the posterior as a MultivariateNormal."
+        )
     if gaussian:
         return {key: broadcast(array, shape, "prior") for key, array in arrays.items()}
     if not arrays.keys() & {"probs", "logits"}:

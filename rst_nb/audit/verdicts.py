@@ -4,15 +4,15 @@
 
 # %% auto #0
 __all__ = ['DIVERGED_KL', 'MOMENT_MISMATCH', 'MISMATCH_PER_DIMENSION', 'WHOLE_MISMATCH', 'MISMATCH_SHARE', 'MORE_INFORMATION',
-           'MORE_CODES', 'CHECK_ORDER', 'IGNORED', 'DIVERGED', 'FAR_FROM_PRIOR', 'Measured', 'decide', 'listed',
-           'unused_dimensions', 'unused_codes', 'prior_mismatch', 'find', 'remedy', 'after_collapse',
-           'after_certificate', 'after_failure', 'after_findings', 'next_step']
+           'RESTART_CODES', 'MORE_CODES', 'CHECK_ORDER', 'IGNORED', 'DIVERGED', 'FAR_FROM_PRIOR', 'Measured', 'decide',
+           'listed', 'unused_dimensions', 'unused_codes', 'prior_mismatch', 'find', 'remedy', 'after_collapse',
+           'after_certificate', 'after_failure', 'after_unused_codes', 'after_findings', 'next_step']
 
 # %% ../../nbs/library/audit/20_verdicts.ipynb #f4f36c77
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .bounds import PAIRWISE_ROWS, Information
+from .bounds import Information, most_compared
 from .decoder import DecoderUse
 from .design import Design
 from .held_out import Evidence
@@ -135,7 +135,8 @@ def find(verdict: str, measured: Measured) -> dict[str, str]:
 MORE_INFORMATION = (
     "lower the KL weight, or hold a number of nats with rst_nb.guard.InformationGuard"
 )
-MORE_CODES = "restart unused codes from encoder outputs, and start each codebook from k-means"
+RESTART_CODES = "restart unused codes from encoder outputs"
+MORE_CODES = f"{RESTART_CODES}, or enlarge a codebook that is full"
 CHECK_ORDER = "Check that all arrays list the rows in the same order"
 
 
@@ -146,10 +147,14 @@ def remedy(measured: Measured) -> str:
 
 def after_collapse(measured: Measured) -> list[str]:
     "Advice for a collapsed layer."
-    advice = []
     if measured.design.conditional:
-        advice.append("z adds nothing to what its prior or its condition already says.")
-    elif measured.passed("mean"):
+        return [
+            f"z adds under {COLLAPSE} nat to what its prior or its condition already says.",
+            "That is right if the input adds no more, as when a filter predicts it well.",
+            f"If it does add more, {remedy(measured)}.",
+        ]
+    advice = []
+    if measured.passed("mean"):
         advice.append("The mean still follows the input, but the noise drowns it.")
     return [*advice, f"To bring z into use, {remedy(measured)}."]
 
@@ -159,7 +164,7 @@ def after_certificate(measured: Measured) -> list[str]:
     amount, decoder, advice = measured.information, measured.decoder, []
     subject = measured.design.subject
     if amount and amount.estimator == "lower_bound":
-        if len(subject) == subject.total < PAIRWISE_ROWS:
+        if len(subject) == subject.total < most_compared(subject.latent.posterior.width):
             advice.append("z tells too many of these rows apart: more rows can show more nats.")
     elif amount and amount.highest < 1 and not measured.design.conditional:
         advice.append(f"z holds under 1 nat. If you need more, {remedy(measured)}.")
@@ -208,20 +213,31 @@ FAR_FROM_PRIOR = (
     "pass it."
 )
 
+# %% ../../nbs/library/audit/20_verdicts.ipynb #93fd6413
+def after_unused_codes(measured: Measured) -> str:
+    "Advice on unused codes. A slice of indices may be a quantiser's stage, or only a position."
+    if measured.design.subject.form != "indices":
+        return "Unused codes are wasted capacity: use fewer classes."
+    if measured.usage and "z" in measured.usage.unused:
+        return f"Unused codes are wasted capacity: {RESTART_CODES}."
+    return (
+        f"If such a slice is a stage with a codebook of its own, {RESTART_CODES}. If it is a "
+        "position, such as an image's border, only the codes in use overall matter."
+    )
+
 
 def after_findings(findings: dict[str, str], measured: Measured) -> list[str]:
     "Advice for each of the `findings`."
     advice = [FAR_FROM_PRIOR] if "prior_mismatch" in findings else []
     if "unused_dimensions" in findings:
         advice.append(
-            "Unused dimensions do no harm. If reconstructions are good enough, you can shrink the "
-            "latent."
+            "Unused dimensions are often harmless. If reconstructions are good enough, you can "
+            "shrink the latent."
         )
         if measured.design.subject.form != "indices":
             advice.append("If not, revive them with InformationGuard(per_dimension=0.5).")
     if "unused_codes" in findings:
-        way = MORE_CODES if measured.design.subject.form == "indices" else "use fewer classes"
-        advice.append(f"Unused codes are wasted capacity: {way}.")
+        advice.append(after_unused_codes(measured))
     return advice
 
 # %% ../../nbs/library/audit/20_verdicts.ipynb #43257ba0
