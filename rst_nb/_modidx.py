@@ -949,6 +949,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                      'rst_nb/information/posterior.py')},
             'rst_nb.information.recent': { 'rst_nb.information.recent.Recent': ( 'library/information/recent.html#recent',
                                                                                  'rst_nb/information/recent.py'),
+                                           'rst_nb.information.recent.Recent.__getstate__': ( 'library/information/recent.html#recent.__getstate__',
+                                                                                              'rst_nb/information/recent.py'),
                                            'rst_nb.information.recent.Recent.__init__': ( 'library/information/recent.html#recent.__init__',
                                                                                           'rst_nb/information/recent.py'),
                                            'rst_nb.information.recent.Recent.add': ( 'library/information/recent.html#recent.add',

@@ -380,6 +380,14 @@ def test_another_family_is_measured_with_its_prior_and_refused_without():
         InformationGuard(20.0)(torch.tensor(1.0), q)
 
 
+def test_a_guard_of_another_family_can_be_copied_during_training():
+    guard, prior = InformationGuard(1.0), Laplace(0.0, 1.0)
+    for step in range(16):
+        guard(torch.tensor(1.0), Laplace(3 * means(step), 0.5), prior=prior)
+        guard = copy.deepcopy(guard) if step == 8 else guard
+    assert guard.progress.calls == 16 and guard.information > 1
+
+
 def test_buffers_that_are_cast_in_place_as_by_fsdp_come_back(new):
     plain, cast = new(), new()
     for buffer in cast.buffers():
@@ -436,6 +444,12 @@ def test_a_frame_is_read_by_column_name_and_its_whole_numbers_are_numbers():
     assert_same(guard.teacher_rows(frame.iloc[:, ::-1], 400), rows)
     with pytest.raises(BadInput, match="tokens=True"):
         Guard.fit(answers, latent_dim=1)
+
+
+def test_a_guard_fitted_on_a_frame_with_flags_takes_its_batches_as_tensors():
+    frame = pd.DataFrame(IMAGES[:200, 18:24].numpy() > 0.5).assign(ink=IMAGES[:200].mean(1).numpy())
+    guard, values = Guard.fit(frame, latent_dim=2), torch.tensor(frame.to_numpy(np.float32))
+    assert_close(guard.teacher_rows(values, 200), guard.teacher_rows(frame, 200), rtol=0, atol=1e-4)
 
 
 def test_the_gradient_is_the_weighted_force_of_the_readout():

@@ -434,6 +434,7 @@ class Guard(Teaching):
         if labels is not None or not isinstance(x, Tensor | np.ndarray | pd.DataFrame):
             raise BadInput("Give the training inputs as one array or tensor, or labels= alone.")
         if isinstance(x, pd.DataFrame):
+            x = x.astype(dict.fromkeys(x.select_dtypes(bool), float))  # As in a batch's tensor.
             table = learn_frame(x, all_numbers=teacher is not None)
             x = frame_values(table, x)
         inputs = torch.as_tensor(x)

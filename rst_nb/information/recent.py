@@ -54,6 +54,12 @@ class Recent:
         )
         self.rows = sum(map(len, self.batches))
 
+    def __getstate__(self) -> dict[str, object]:
+        "A copy leaves out the rows of a torch distribution, which are part of the user's graph."
+        if self.batches and isinstance(self.batches[0].posterior, General):
+            return vars(self) | {"batches": deque(), "rows": 0}
+        return vars(self)
+
     def joined(self) -> Latent:
         "The rows as one batch, relative to their priors, on the newest batch's device."
         if self.batches[-1].posterior.device != self.batches[0].posterior.device:
