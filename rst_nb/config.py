@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from .errors import BadInput, Checked, choose, validated
+from .errors import BadInput, Checked, as_stored, choose, validated
 from .teacher import TeacherSpec
 from .teacher.features import FEATURES
 from .training.core import Settings
@@ -103,6 +103,7 @@ class RunConfig(Settings, Common):
 Config = RunConfig | TeacherConfig
 
 
+@as_stored()
 def read_config(options: Mapping[str, Any]) -> Config:
     "The reverse of a config's `to_options`."
     if options.get("kind") == "teacher":
@@ -110,6 +111,7 @@ def read_config(options: Mapping[str, Any]) -> Config:
     return RunConfig.from_options(options)
 
 # %% ../nbs/library/30_config.ipynb #5496024f
+@as_stored()
 def identity(config: Config) -> Config:
     "The config without its measurements. Configs that agree here share one run."
     return replace(config, measurements=())

@@ -13,9 +13,12 @@ from conftest import QUICK
 
 from rst_nb.cli import run
 from rst_nb.config import name, read_config, teacher_of
+from rst_nb.errors import BadInput
+from rst_nb.files import load_tensors, save_tensors
 from rst_nb.records import read_record
 from rst_nb.runs.batch import run_batch
 from rst_nb.runs.store import Store
+from rst_nb.training import load
 from rst_nb.training.data import load_data
 from rst_nb.training.loop import Sampler
 
@@ -142,3 +145,34 @@ def test_a_checkpoint_of_format_2_is_found_and_goes_on(store_2, steps, float32):
     (config,) = QUICK.runs(["synthetic_risk"], ["control_vae"], 1, **sizes)
     assert resumed(config, store_2).test == pytest.approx(EXPECTED_2["resumed"], rel=1e-3, abs=1e-3)
     assert steps == list(range(20, 40)) and not list(store_2.folder.glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"method": "rst_lagrange", "target": -1.0},
+        {"method": "rst_degraded", "rho": -0.5},
+        {"path_margin": -0.1},
+        {"views": [{"smoothing": 1.5}]},
+    ],
+    ids=str,
+)
+def test_a_stored_setting_that_is_now_out_of_bounds_opens_and_a_new_one_is_refused(odd, store_2):
+    (path,) = store_2.folder.glob("records/digits-rst*.json")
+    fields = json.loads(path.read_text())
+    config = read_config(fields["config"])
+    path.write_text(json.dumps(fields | {"config": fields["config"] | odd}))
+    record = read_record(path)
+    assert record.config != config and store_2.find(config) is None
+    path.write_text(record.to_json())
+    assert read_record(path) == record
+    with pytest.raises(BadInput, match="must be"):
+        config.changed(**odd)
+
+
+def test_a_model_with_a_setting_that_is_now_out_of_bounds_opens(store_2):
+    (path,) = store_2.folder.glob("models/*")
+    tensors, details = load_tensors(path, "model")
+    details["settings"] |= {"method": "rst_degraded", "rho": -0.5}
+    save_tensors(path, "model", tensors, **details)
+    assert load(path).settings.method.rho == -0.5

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..certificate import Array, check_teacher
-from ..errors import BadInput, Checked, Count, Index, Positive, Share
+from ..errors import BadInput, Checked, Count, Index, Positive, Share, as_stored
 from ..files import load_tensors, save_tensors
 from ..placement import as_the_caller_would, ignores_default_device
 from .mixture import EM_STEPS, Covariance, fit_mixture, log_joint
@@ -196,6 +196,7 @@ class Teacher(Clustering):
         save_tensors(Path(path), "teacher", self.state_dict(), **details)
 
     @classmethod
+    @as_stored()
     def load(cls, path: str | Path, features: Features | None = None) -> Self:
         "Open a stored teacher, with the feature function that it was fitted on, if any."
         tensors, details = load_tensors(Path(path), "teacher")

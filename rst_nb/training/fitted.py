@@ -20,7 +20,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from ..certificate import Certificate, certify, distributions
-from ..errors import BadInput, choose, validated
+from ..errors import BadInput, as_stored, choose, validated
 from ..files import DamagedFile, load_tensors, save_tensors
 from ..information.posterior import Categorical, Posterior
 from ..inputs.arrays import Values, as_numbers
@@ -319,6 +319,7 @@ def check_shapes(model: nn.Module, tensors: dict[str, Tensor], path: Path) -> No
 
 # %% ../../nbs/library/training/07_fitted.ipynb #64e62c58
 @ignores_default_device
+@as_stored()
 def load(
     path: str | Path,
     *,
