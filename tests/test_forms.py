@@ -232,3 +232,20 @@ def test_a_rows_code_does_not_depend_on_its_batch(pools, kind, chosen, times):
     model, rows, alone = pools(kind)
     batch = getattr(rows, "iloc", rows)[chosen * times]
     torch.testing.assert_close(np.hstack(model.encode(batch)), alone[chosen * times])
+
+
+def test_text_files_hold_tables_as_people_save_them():
+    rows = [" ".join(map(str, row)) for row in NUMBERS]
+    np.savetxt("title.txt.gz", NUMBERS, header="a run\na b c d")
+    pd.DataFrame(NUMBERS, columns=list("abcd")).to_csv("bars.txt", sep="|", index=False)
+    named = [f'"{number}" {row}' for number, row in enumerate(rows, 1)]
+    Path("from_r.txt").write_text("\n".join(['"a" "b" "c" "d"', *named]))
+    for file in ("title.txt.gz", "bars.txt", "from_r.txt"):
+        np.testing.assert_allclose(whole(file), NUMBERS, 1e-6)
+    Path("gap.txt").write_text("\n".join([*rows, "1 nan 2 3"]))
+    FRAME.to_csv("spaced.txt", sep=" ", index=False)
+    for file, cause in [("gap.txt", "NaN in row 300"), ("spaced.txt", "rename it")]:
+        with pytest.raises(BadInput, match=cause):
+            whole(file)
+    Path("sums.txt").write_text("\n".join(sums := [f"{n}+{n}" for n in range(30)]))
+    assert whole("sums.txt") == sums

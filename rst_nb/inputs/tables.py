@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'SAMPLE_LINES', 'SPACED', 'NUMBER', 'MISSING', 'MISSING_NUMBER', 'MOST_HEADINGS', 'THOUSANDS', 'TOTAL',
-           'GROUPED', 'SLIP_SHARE', 'find_separator', 'split_cells', 'matches', 'sample', 'to_numbers', 'has_fractions',
-           'is_among', 'numbers_the_columns', 'heads_words', 'count_headings', 'column_names', 'title', 'check_marks',
-           'check_two_columns', 'check_rows', 'has_name', 'as_words', 'with_types', 'parse_table', 'read_parquet',
-           'read_spelled', 'read_table']
+           'GROUPED', 'SLIP_SHARE', 'NUMPY_HEADER', 'find_separator', 'split_cells', 'matches', 'sample', 'to_numbers',
+           'has_fractions', 'is_among', 'numbers_the_columns', 'heads_words', 'count_headings', 'column_names', 'title',
+           'check_marks', 'check_two_columns', 'check_rows', 'has_name', 'as_words', 'with_types', 'parse_table',
+           'read_parquet', 'read_spelled', 'read_table', 'is_table']
 
 # %% ../../nbs/library/inputs/04_tables.ipynb #6586b704
 import csv
@@ -262,9 +262,13 @@ def with_types(cells: pd.DataFrame, numbers: Rows) -> pd.DataFrame:
     return pd.concat(parts, axis=1)[cells.columns]
 
 # %% ../../nbs/library/inputs/04_tables.ipynb #3d026dc1
+NUMPY_HEADER = re.compile(r"\A(# .*\n)+")  # NumPy starts each line of a header so.
+
+
 def parse_table(text: str, rows: int | None) -> tuple[pd.DataFrame, pd.DataFrame]:
     "The table in `text`, and its cells as they were spelled."
-    cells, separator = split_cells(text.removeprefix("# "))  # NumPy starts a header so.
+    bare = NUMPY_HEADER.sub(lambda header: header[0][2:].replace("\n# ", "\n"), text, 1)
+    cells, separator = split_cells(bare)
     texts = cells.to_numpy()
     numbers = to_numbers(texts)
     top = count_headings(texts, numbers, rows)
@@ -314,3 +318,20 @@ def read_table(path: Path, rows: int | None = None) -> pd.DataFrame:
     Missing cells are NaN. Give the number of `rows` if another file has shown it.
     """
     return read_spelled(path, rows)[0]
+
+# %% ../../nbs/library/inputs/04_tables.ipynb #72283ebd
+def is_table(lines: list[str], name: str) -> bool:
+    "Whether the `lines` of the file called `name` are a table of numbers. Refuse if in doubt."
+    if len(lines) < 2:
+        return False
+    body = np.array(lines[min(MOST_HEADINGS, len(lines) // 2) :], object) + " "
+    cell = "|".join([NUMBER.format(mark="."), *MISSING_NUMBER])
+    if matches(body, rf'("?({cell})"?[\s,;|])+').all():
+        return True
+    for mark in "\t,;| " if matches(body, r".*\d\.\d.*").all() else "\t,;|":
+        if mark in lines[0] and len({line.count(mark) for line in lines}) == 1:
+            raise BadInput(
+                f"Every line of {name!r} has as many cells between {mark!r}: if it is a "
+                "table, rename it to .csv, and if it is text, pass tokens= (--tokens)."
+            )
+    return False
