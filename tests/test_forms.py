@@ -249,3 +249,9 @@ def test_text_files_hold_tables_as_people_save_them():
             whole(file)
     Path("sums.txt").write_text("\n".join(sums := [f"{n}+{n}" for n in range(30)]))
     assert whole("sums.txt") == sums
+
+
+def test_an_index_that_repeats_is_no_column_of_the_data():
+    joined = pd.concat([FRAME[["age", "dose"]]] * 2)
+    joined.to_csv("a.csv"), joined.to_parquet("a.parquet")
+    assert list(whole("a.csv")) == list(whole("a.parquet")) == ["age", "dose"]
