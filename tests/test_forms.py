@@ -255,3 +255,9 @@ def test_an_index_that_repeats_is_no_column_of_the_data():
     joined = pd.concat([FRAME[["age", "dose"]]] * 2)
     joined.to_csv("a.csv"), joined.to_parquet("a.parquet")
     assert list(whole("a.csv")) == list(whole("a.parquet")) == ["age", "dose"]
+
+
+@pytest.mark.parametrize("line", ["C[C@@H](N)C(=O)O→[Na+].[Cl-]", "∀x∃y:(x≤y)∧¬z"])
+def test_utf_8_with_many_symbols_is_not_read_as_cp1252(line):
+    Path("a.txt").write_bytes("\n".join(lines := [line, line[1:]] * 20).encode())
+    assert whole("a.txt") == lines

@@ -109,7 +109,8 @@ def read_text(path: Path) -> str:
             ["utf_16_le", "utf_16_be"] if 0 in content[:2] else ["utf_8", "utf_16", "cp1252"]
         )
         # The threshold is the disorder allowed. SMILES and tables have more of it than prose.
-        decoded = from_bytes(content, cp_isolation=encodings, threshold=np.inf).best()
+        readings = from_bytes(content, cp_isolation=encodings, threshold=np.inf)
+        decoded = next((each for each in readings if each.encoding == "utf_8"), readings.best())
         if decoded is None:
             raise BadInput("it is not text in UTF-8, UTF-16 or cp1252")
     return io.StringIO(str(decoded), newline=None).read()
