@@ -320,3 +320,48 @@ def test_a_mixture_prior_is_taken_as_its_refusal_says():
     q = torch_distributions.MultivariateNormal(mean.repeat(100, 1), torch.eye(2))
     report = audit(q, prior=prior)
     assert report.kl == pytest.approx(math.log(2), abs=0.01) and "ties 2 values" in report.notes[-1]
+
+
+def hidden_classes(way, random, rows=1200):
+    """A condition with a number in it, and a mean that is a function of that condition."""
+    first, second = random.integers(25, size=rows), random.integers(6, size=rows)
+    age, cell = random.normal(size=(rows, 1)), 6 * first + second
+    effect, slope = random.normal(size=(2, 150, 4))[:, cell]
+    columns = {
+        "two columns": [first, second],
+        "scaled": [cell / 149],
+        "embedded": [random.normal(size=(150, 8))[cell]],
+        "slopes": [cell],
+    }
+    return np.column_stack([*columns[way], age]), effect + (way == "slopes") * slope * age
+
+
+@pytest.mark.parametrize("way", ["two columns", "scaled", "embedded"])
+def test_classes_are_found_however_they_are_given(random, way):
+    given, mu = hidden_classes(way, random)
+    assert audit(mu, std=0.1, given=given).verdict == "collapsed"
+    mu[:, 0] += 0.1 * math.sqrt(3) * random.normal(size=len(mu))
+    report = audit(mu, std=0.1, given=given)
+    assert report.verdict == "certified"
+    assert report.information == pytest.approx(math.log(2), abs=0.15)
+
+
+def test_a_slope_for_each_class_is_not_certified(random):
+    given, mu = hidden_classes("slopes", random)
+    report = audit(mu, std=0.1, given=given)
+    assert (report.verdict, report.lower_bound) == ("not_certified", 0)
+    report = audit(mu, std=0.1, given=given, x=mu + random.normal(size=mu.shape))
+    assert report.verdict == "not_certified" and "one class at a time" in report.next_step
+
+
+def test_two_columns_of_classes_act_together(random):
+    given, mu = hidden_classes("two columns", random)
+    assert audit(mu, std=0.1, given=given[:, :2]).verdict == "collapsed"
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_copies_of_a_row_are_no_class(random, whole):
+    given = random.integers(20, size=(300, 4)) if whole else random.normal(size=(300, 4))
+    rows = random.permutation(np.tile(np.arange(300), 5))
+    report = audit(random.normal(size=(300, 2))[rows], std=1, given=given[rows])
+    assert report.verdict == "certified"

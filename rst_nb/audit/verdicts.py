@@ -35,7 +35,9 @@ class Measured:
     decoder: DecoderUse | None
 
     def passed(self, code: str) -> bool:
-        "Whether the test of `code`, the mean or z, is significant."
+        "Whether the test of `code`, the mean or z, is significant and can be trusted."
+        if self.design.remainders[0].differs:
+            return False
         return any(test.code == code and test.p_value < self.design.delta for test in self.tests)
 
     @property
@@ -158,7 +160,7 @@ def after_collapse(measured: Measured) -> list[str]:
         advice.append("The mean still follows the input, but the noise drowns it.")
     return [*advice, f"To bring z into use, {remedy(measured)}."]
 
-
+# %% ../../nbs/library/audit/20_verdicts.ipynb #0a3e8559
 def after_certificate(measured: Measured) -> list[str]:
     "Advice for a certified layer."
     amount, decoder, advice = measured.information, measured.decoder, []
@@ -181,6 +183,8 @@ def after_failure(verdict: str, measured: Measured) -> list[str]:
     units = measured.design.whole.count // 2
     if verdict == "mean_only" and subject.form == "means":
         return ["Pass the posterior's logvar, var or std too, so that sampled z can be measured."]
+    if measured.design.remainders[0].differs:
+        return ["z follows given differently in each class. Audit one class at a time."]
     if not tests:
         advice.append("The bounds are too wide to decide. Pass x, to test z against the inputs.")
     elif verdict == "mean_only":
