@@ -298,7 +298,7 @@ def read_prior(arrays: Mapping[str, Rows], mask: Rows | None, rows: Tensor) -> P
     "The prior of these `rows`. It has one row if they all share it."
     if all(array.strides[0] == 0 or (array == array[:1]).all() for array in arrays.values()):
         arrays, rows = {key: array[:1] for key, array in arrays.items()}, torch.arange(1)
-        mask = None if mask is None else mask.any(0, keepdims=True)
+        mask = None if mask is None else np.asarray(mask.any(0, keepdims=True))
     if "mu" not in arrays:
         return read_categorical(arrays, mask, rows, "prior ")
     as_numbers(unpadded(arrays["logvar"], mask), "prior logvar", -MAX_LOG_VARIANCE)

@@ -18,7 +18,7 @@ from .density import density_terms, gaussian_information
 from .general import General
 from .latent import Latent, join_latents
 from .pairwise import by_dimension, midpoint, pairwise_in_chunks
-from .posterior import Categorical, Gaussian, Posterior
+from .posterior import Categorical, Gaussian, Posterior, pool
 
 # %% ../../nbs/library/information/09_recent.ipynb #496e3dde
 def finite_rows(rows: Latent) -> Latent:
@@ -105,10 +105,8 @@ def own_generator(q: Posterior, seed: int) -> Generator:
 
 def dimension_bounds(q: Posterior) -> Tensor:
     "An upper bound on the information in each dimension alone: (dimensions,)."
-    if not isinstance(q, Gaussian | Categorical):
-        return q.kl().mean(0)
-    equal_weights = torch.full((len(q), 1), 1 / len(q), device=q.device)
-    return q.kl(q.pooled(equal_weights)).mean(0)
+    can_pool = isinstance(q, Gaussian | Categorical)
+    return q.kl(pool(q) if can_pool else None).mean(0)
 
 
 def quick_bound(q: Posterior) -> Tensor:
