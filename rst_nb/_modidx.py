@@ -761,6 +761,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                       'rst_nb/information/density.py'),
                                             'rst_nb.information.density.moments': ( 'library/information/density.html#moments',
                                                                                     'rst_nb/information/density.py'),
+                                            'rst_nb.information.density.own_posteriors': ( 'library/information/density.html#own_posteriors',
+                                                                                           'rst_nb/information/density.py'),
                                             'rst_nb.information.density.three_ways': ( 'library/information/density.html#three_ways',
                                                                                        'rst_nb/information/density.py'),
                                             'rst_nb.information.density.without_unused': ( 'library/information/density.html#without_unused',

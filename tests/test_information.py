@@ -196,3 +196,16 @@ def test_skewed_coordinates_need_no_network():
     q = Gaussian(mean, torch.full_like(mean, 2 * math.log(0.01)))
     assert gaussian_information(q) > 1.1 * truth
     assert estimate(q, quick=True) == pytest.approx(truth, rel=0.02)
+
+
+def test_only_the_clumps_that_no_fitted_row_is_in_cost_a_broad_density():
+    clumps, rows, deviation = 512, 1000, 0.01
+    mean = torch.randn(clumps, 8)[torch.randint(clumps, (rows,))]
+    q = Gaussian(mean, torch.full_like(mean, 2 * math.log(deviation)))
+    truth, broad, unseen = (
+        math.log(clumps),
+        -8 * math.log(deviation),
+        math.exp(-0.65 * rows / clumps),
+    )
+    expected = (1 - unseen) * truth + unseen * broad + math.log(2)
+    assert estimate(q) == pytest.approx(expected, abs=3)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MOST_VALUES', 'MOST_COPIES', 'UNUSED', 'WORTHWHILE', 'TREE_VARIABLES', 'TREE_CODES', 'WIDEST_GAUSSIAN', 'LARGE_PATCH',
            'SMALL_PATCH', 'WIDEST_FLEXIBLE', 'LEADING', 'POINTS_PER_DIMENSION', 'ROWS_PER_STEP', 'FEWEST_STEPS',
-           'MOST_STEPS', 'FEWEST_GROUPS', 'SHARES', 'gaussian_information', 'Points', 'Codes', 'fills_space',
-           'as_codes', 'without_unused', 'blend', 'Contest', 'enter_discrete', 'moments', 'enter_gaussians',
-           'fit_classes', 'flexible_part', 'enter_flexible', 'HeldOut', 'three_ways', 'layout_of', 'density_terms']
+           'MOST_STEPS', 'MOST_KERNELS', 'POINTS_AT_ONCE', 'FEWEST_GROUPS', 'SHARES', 'gaussian_information', 'Points',
+           'Codes', 'fills_space', 'as_codes', 'without_unused', 'blend', 'Contest', 'enter_discrete', 'moments',
+           'enter_gaussians', 'fit_classes', 'flexible_part', 'enter_flexible', 'own_posteriors', 'HeldOut',
+           'three_ways', 'layout_of', 'density_terms']
 
 # %% ../../nbs/library/information/06_density.ipynb #6e1f6d53
 import math
@@ -33,6 +34,7 @@ from rst_nb.information.candidates import (
     fit_warp,
     patches,
 )
+from .pairwise import log_sum_exp
 from .posterior import Categorical, Gaussian, Posterior, pool
 from ..placement import ignores_default_device
 
@@ -283,6 +285,21 @@ def enter_flexible(contest: Contest, codes: Codes, gain: float) -> None:
     for network in fit_autoregressive(z @ axes, classes, count, steps, generator):
         contest.enter("an autoregressive network", with_rest(network))
 
+# %% ../../nbs/library/information/06_density.ipynb #a7b5eeb8
+MOST_KERNELS, POINTS_AT_ONCE = 4096, 512
+
+
+def own_posteriors(q: Gaussian, codes: Codes) -> Density:
+    "The even mixture of the rows of `q`, in the coordinates of its `codes`."
+    standard = Gaussian(codes.centres[codes.classes], 2 * codes.scale.log())
+    kernels = q.relative_to(standard)[:: math.ceil(len(q) / MOST_KERNELS)]
+
+    def density(z: Tensor, classes: Tensor) -> Tensor:
+        sums = [log_sum_exp(kernels.log_probs(part)) for part in z.split(POINTS_AT_ONCE)]
+        return torch.cat(sums) - math.log(len(kernels))
+
+    return density
+
 # %% ../../nbs/library/information/06_density.ipynb #e87b3ddf
 FEWEST_GROUPS = 20
 SHARES = (0.65, 0.75)  # Where the groups to fit on end, and then those to choose on
@@ -350,6 +367,8 @@ def density_terms(
         gain = enter_gaussians(contest, codes[fit], layout_of(used, shape, width))
         if width <= (WIDEST_FLEXIBLE if quick else WIDEST_GAUSSIAN):
             enter_flexible(contest, codes[fit], gain)
+        if isinstance(codes.q, Gaussian) and width <= WIDEST_FLEXIBLE and not quick:
+            contest.enter("the rows' own posteriors", own_posteriors(codes.q[fit], codes[fit]))
     if contest.density is None:
         return None
     points = codes[measure].draw(4000 if quick else 10_000, generator)
