@@ -2,7 +2,7 @@
 
 python -m tools.calibrate [--data-dir DIR] [--out FOLDER]
 
-It does the trials that have no record yet, and prints each beside the paper's row of table 8.
+It does the trials that have no record yet, and prints each beside the paper's row.
 """
 
 from pathlib import Path
@@ -24,7 +24,7 @@ SEED = 1000
 
 
 class Trial(NamedTuple):
-    """One run of RST in the cosine basis. The first two fields are its teacher's."""
+    """One run in the cosine basis. The first two fields are its teacher's."""
 
     dimensions: int
     temperature: float
@@ -32,13 +32,17 @@ class Trial(NamedTuple):
     learning_rate: float
     batch_size: int
     steps: int
+    method: str = "rst"
+    kl_weight: float = 1
 
     def config(self) -> RunConfig:
         settings = self._asdict()
         teacher = TeacherSpec(
             dimensions=settings.pop("dimensions"), temperature=settings.pop("temperature")
         )
-        (usual,) = PROFILES["paper"].runs(["cifar10"], ["rst"], 1, teacher=teacher, **settings)
+        if (method := settings.pop("method")) == "vae":
+            del settings["alignment_weight"]
+        (usual,) = PROFILES["paper"].runs(["cifar10"], [method], 1, teacher=teacher, **settings)
         return usual.changed(seed=SEED, basis="cosine", measurements=(), curve_points=6)
 
 
@@ -47,14 +51,18 @@ TRIALS = [
     Trial(12, 0.35, 1.5, 0.01, 128, 6_000),
     Trial(12, 0.35, 2, 0.005, 256, 6_000),
     Trial(12, 0.35, 1.5, 0.005, 128, 18_000),
+    Trial(12, 0.35, 0, 0.005, 128, 18_000, "vae"),
+    Trial(12, 0.35, 1.5, 0.005, 128, 18_000, "rst_alpha_logit_prefit", kl_weight=4),
 ]
 
 
 def beside_the_paper(records: dict[Trial, Record]) -> pd.DataFrame:
-    """Each trial's settings and training metrics, under the paper's."""
-    lines = [paper_row(TRIALS[0].config())]
-    lines += [trial._asdict() | record.train for trial, record in records.items()]
-    return pd.DataFrame(lines, ["paper", *range(len(records))], [*Trial._fields, *ALL_COLUMNS])
+    """Each trial's settings and training metrics, and the paper's below them."""
+    lines = {}
+    for number, (trial, record) in enumerate(records.items(), 1):
+        lines[number, "ours"] = trial._asdict() | record.train
+        lines[number, "paper"] = {**paper_row(record.config)}
+    return pd.DataFrame(list(lines.values()), list(lines), [*Trial._fields, *ALL_COLUMNS])
 
 
 @click.command(help=__doc__)

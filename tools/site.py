@@ -26,7 +26,8 @@ PROGRAMS = {
     "npm": "It fetches KaTeX, and comes with Node.js: https://nodejs.org/en/download",
 }
 DIRECTIVE = re.compile(r"^#\| (default_exp .*|export|optional)$\n?", re.MULTILINE)
-IMPORTS = re.compile(r"((from |import |    \w+,|\)).*\n*)+")
+# Each repeat takes a whole line, or a cell that fails to match would take exponential time.
+IMPORTS = re.compile(r"((from |import |    \w+,|\)).*(\n+|\Z))+")
 PLUMBING = re.compile(r"def observations|return \{\}$|open_section\(|section\.(publish|finish)\(")
 RECORD_LINK = re.compile(r"\]\(\.\./\.\./results/(?=[^)]+\.(csv|json)\))")
 HEADING = re.compile(r"# (?P<title>.+)\n*(> (?P<description>.+))?")

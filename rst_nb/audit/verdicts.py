@@ -146,7 +146,7 @@ def remedy(measured: Measured) -> str:
     "The way to more information. Indices have no KL term."
     return MORE_CODES if measured.design.subject.form == "indices" else MORE_INFORMATION
 
-
+# %% ../../nbs/library/audit/20_verdicts.ipynb #53637cb7
 def after_collapse(measured: Measured) -> list[str]:
     "Advice for a collapsed layer."
     if measured.design.conditional:
