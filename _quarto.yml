@@ -51,6 +51,7 @@ website:
           - paper/real_collapse.ipynb
           - paper/remedies.ipynb
           - paper/layers_and_time.ipynb
+          - paper/guards.ipynb
       - section: Guides
         contents:
           - guides/own_loop.ipynb

@@ -42,6 +42,7 @@ SECTIONS = (
     "real_collapse",
     "remedies",
     "layers_and_time",
+    "guards",
 )
 
 

@@ -113,6 +113,6 @@ def reproduce_command(
     """Train what the sections need, then make their tables and figures.
 
     Sections, by default all: theory_checks, teacher_search, main_tables, stress_test, controls,
-    block_toy, escape, appendices, real_collapse, remedies, layers_and_time.
+    block_toy, escape, appendices, real_collapse, remedies, layers_and_time, guards.
     """
     return carry_out(sections, profile, out or Path("out", profile), **options)

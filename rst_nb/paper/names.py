@@ -30,6 +30,7 @@ METHOD_NAMES = {
 # %% ../../nbs/library/paper/05_names.ipynb #fa60b184
 METRIC_NAMES = {
     "kl": "KL",
+    "live_dimensions": "Live dimensions",
     "appendix_a": "Appendix A",
     "percent_over_tuned_beta": "% over a tuned KL weight",
     "percent_over_free_bits": "% over free bits",
