@@ -40,7 +40,10 @@ def runs(profile: Profile) -> Groups:
         measurements=("latent_use",),
         **size,
     )
-    nats, weights = profile.size((10, 20, 40), (6,)), profile.size((4, 2, 0.8, 0.3, 0.08), (4, 0.1))
+    nats, weights = (
+        profile.size((10, 20, 40), (6,)),
+        profile.size((4, 2, 0.8, 0.3, 0.08, 0.04), (4, 0.1)),
+    )
     return {
         "tuned": [run.changed(kl_weight=weight) for run in plain for weight in weights],
         "nats": [
