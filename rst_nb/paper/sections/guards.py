@@ -74,7 +74,8 @@ def variant(record: Record) -> str:
 
 def results(record: Record) -> dict[str, float]:
     "What this section reports of one run, all on the test split."
-    return record.measurements["latent_use"] | {k: record.test[k] for k in ("kl", "reconstruction")}
+    losses = {key: record.test[key] for key in ("kl", "reconstruction")}
+    return {**record.measurements["latent_use"], **losses}
 
 
 def percent_over(record: Record, rivals: list[Record], at: str) -> float:
