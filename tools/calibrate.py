@@ -53,6 +53,8 @@ TRIALS = [
     Trial(12, 0.35, 1.5, 0.005, 128, 18_000),
     Trial(12, 0.35, 0, 0.005, 128, 18_000, "vae"),
     Trial(12, 0.35, 1.5, 0.005, 128, 18_000, "rst_alpha_logit_prefit", kl_weight=4),
+    Trial(12, 0.35, 1.75, 0.005, 128, 18_000),
+    Trial(12, 0.35, 1.75, 0.005, 128, 18_000, "rst_alpha_logit_prefit", kl_weight=4),
 ]
 
 
