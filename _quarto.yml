@@ -48,6 +48,8 @@ website:
           - paper/escape.ipynb
           - paper/appendices.ipynb
           - paper/small_experiments.ipynb
+      - section: Beyond the paper
+        contents:
           - paper/real_collapse.ipynb
           - paper/remedies.ipynb
           - paper/layers_and_time.ipynb

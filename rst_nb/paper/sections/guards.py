@@ -140,7 +140,7 @@ def draw(axes: Axes, records: list[Record], across: str) -> None:
 def guard_figure(section: Section) -> Figure:
     "A row for each data set: targets in nats, and then live dimensions."
     datasets = list(dict.fromkeys(config.dataset for config in section.groups["tuned"]))
-    figure, every = panels(2 * len(datasets), 4.2, 2.9, columns=2)
+    figure, every = panels(2 * len(datasets), 4.2, 2.2, columns=2)
     columns = [
         (section["tuned"] + section["nats"], "information", "Information in z (nats)"),
         (section["free_bits"] + section["dimensions"], "kl", "KL, with 20 live dimensions (nats)"),
