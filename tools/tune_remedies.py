@@ -76,7 +76,7 @@ DIALS = {
     "delta_vae": Dial("floor", 0.3),
     "vae_kl_warmup": Dial("ramp", 1, most=1),
     "vae_cyclical_annealing": Dial("ramp", 1, most=1),
-    "guard": Dial("target", 1.3, most=2, variants=({"revision": 2},)),
+    "guard": Dial("target", 1.3, most=2),
     "rst": Dial("gain", 1, power=-1),
     "lagging": Dial("period", 100, most=200, variants=({"ramp": 1 / 3},)),
 }

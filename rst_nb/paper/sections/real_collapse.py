@@ -31,7 +31,7 @@ def remedies(
     for floor, target in profile.size(zip(floors, targets, strict=True), [(floors[0], targets[0])]):
         bits = floor / base.latent_dim
         dialled += [base.changed(method=m, floor=bits) for m in ("vae_free_bits", "bn_vae")]
-        dialled.append(base.changed(method="guard", target=target, revision=profile.size(2, 3)))
+        dialled.append(base.changed(method="guard", target=target))
     return dialled
 
 

@@ -61,7 +61,7 @@ ON_MOSES: dict[str, Options] = {
     "info_vae": {"alpha": 0.5},
     "control_vae": {"target": 3},
     "rst": {"gain": 0.76},
-    "guard": {"revision": 2, "target": 1.8},
+    "guard": {"target": 1.8},
     "information_guard": {"target": 3},
 }
 ON_PTB: dict[str, Options] = ON_MOSES | {
@@ -69,7 +69,7 @@ ON_PTB: dict[str, Options] = ON_MOSES | {
     "delta_vae": {"floor": 0.71},
     "info_vae": {"alpha": 0.63},
     "rst": {"gain": 0.97},
-    "guard": {"revision": 2, "target": 1.5},
+    "guard": {"target": 1.5},
 }
 TUNED = {"moses": ON_MOSES, "ptb": ON_PTB}
 
@@ -115,7 +115,7 @@ def tuned(dataset: str, method: str, seed: int) -> RunConfig:
         return measured(dataset, seed).changed(method=method, **TUNED[dataset][method])
     smaller: dict[str, Options] = {
         "lagging": {"period": 1},
-        "guard": {"revision": 3, "target": 0.8},
+        "guard": {"target": 0.8},
     }
     options = ON_MOSES[method] | smaller.get(method, {})
     return measured(dataset, seed).changed(method=method, rows=1000, curve_points=2, **options)
