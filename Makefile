@@ -31,7 +31,7 @@ test-lowest: .venv/installed
 	$(BIN)/uv venv --clear --python $(BIN)/python out/lowest
 	$(BIN)/uv pip install --python out/lowest --resolution lowest-direct -r pyproject.toml
 	$(BIN)/uv pip install --python out/lowest pytest hypothesis --editable .
-	out/lowest/bin/pytest -m "not site" $(foreach name,project site pinned,--ignore tests/test_$(name).py)
+	out/lowest/bin/pytest -m "not site" $(foreach name,project site lab links pinned,--ignore tests/test_$(name).py)
 
 lab: .venv/installed
 	$(BIN)/jupyter lab nbs

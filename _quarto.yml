@@ -4,9 +4,6 @@ project:
   output-dir: _site
   resources: [katex/, data/]
 
-bibliography: references.bib
-link-citations: true
-
 format:
   html:
     toc: true

@@ -165,17 +165,3 @@ def test_the_latex_tables_compile_and_any_text_stays_text(tmp_path):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:]
-
-
-def cited(path):
-    if path.suffix == ".md":
-        return set(re.findall(r"(?<![\w`])@(\w+)", path.read_text()))
-    prose = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown"]
-    return set(re.findall(r"(?<![\w`])@(\w+)", "\n".join(prose)))
-
-
-def test_every_citation_is_in_the_bibliography_and_every_entry_on_its_page():
-    keys = set(re.findall(r"(?m)^@\w+\{(\w+),", (ROOT / "nbs/references.bib").read_text()))
-    assert cited(ROOT / "nbs/references.md") == keys
-    for path in [*ROOT.glob("nbs/**/*.md"), *ROOT.glob("nbs/**/*.ipynb")]:
-        assert cited(path) <= keys, path

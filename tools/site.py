@@ -32,6 +32,13 @@ PLUMBING = re.compile(r"def observations|return \{\}$|open_section\(|section\.(p
 RECORD_LINK = re.compile(r"\]\(\.\./\.\./results/(?=[^)]+\.(csv|json)\))")
 HEADING = re.compile(r"# (?P<title>.+)\n*(> (?P<description>.+))?")
 
+HEADING_LINK = re.compile(r"(\]\((?:[\w./]+\.(?:ipynb|md))?#)([^)\s]+)")
+
+
+def quarto_anchors(text: str) -> str:
+    """Links name a heading by JupyterLab's id. Quarto's has no capitals or punctuation."""
+    return HEADING_LINK.sub(lambda link: link[1] + re.sub(r"[^\w.-]", "", link[2].lower()), text)
+
 
 def front_matter(text: str) -> tuple[str, str]:
     """A page's heading and the quoted line under it as YAML, and the rest of its text."""
@@ -89,7 +96,7 @@ def prepare_notebook(path: Path) -> None:
     notebook.cells = [new_raw_cell(header), *(cell for cell in cells if cell.source)]
     # The records lie beside `nbs/` in the repository, and inside the site.
     text = RECORD_LINK.sub("](../data/", nbformat.writes(notebook))
-    path.write_text(text, encoding="utf-8")
+    path.write_text(quarto_anchors(text), encoding="utf-8")
 
 
 def settings() -> str:
@@ -114,7 +121,8 @@ def prepare(folder: Path) -> None:
     for path in folder.rglob("*.ipynb"):
         prepare_notebook(path)
     for path in folder.rglob("*.md"):
-        path.write_text("".join(front_matter(path.read_text(encoding="utf-8"))), encoding="utf-8")
+        text = quarto_anchors(path.read_text(encoding="utf-8"))
+        path.write_text("".join(front_matter(text)), encoding="utf-8")
 
 
 def main() -> None:
