@@ -125,3 +125,17 @@ def test_both_forms_of_citation_and_a_raw_key_are_found(tmp_path):
     (page := tmp_path / "page.md").write_text("[Li (2019)](a) ([Fu, 2020](b)) [@rst] `@cache`")
     assert citations(page) == {("Li", "2019", "a"), ("Fu", "2020", "b")}
     assert citation_keys(page) == ["@rst"]
+
+
+def test_every_figure_has_alt_text():
+    """As a `fig-alt` line in the cell that draws it, so that running the cell again keeps it."""
+    notebooks = [json.loads(page.read_text()) for page in PAGES if page.suffix == ".ipynb"]
+    figures = [
+        "".join(cell["source"])
+        for notebook in notebooks
+        for cell in notebook["cells"]
+        for output in cell.get("outputs", ())
+        if "image/png" in output.get("data", {})
+    ]
+    assert len(figures) > 60
+    assert [source for source in figures if not re.search(r"(?m)^#\| fig-alt: \w", source)] == []
