@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from rst_nb.config import PROFILES
 from rst_nb.teacher import Teacher
@@ -17,6 +18,12 @@ BIN = Path(sys.executable).parent
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RST_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def same_draws():
+    """No test depends on what ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

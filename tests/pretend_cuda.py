@@ -150,6 +150,23 @@ def refuse_backward(_):
     raise RuntimeError("cuDNN runs an RNN backward only in training mode.")
 
 
+DRAWS = {"rand", "randn", "rand_like", "randn_like", "randint", "randperm", "multinomial"}
+DRAWS |= {"normal", "normal_", "uniform_", "exponential_", "bernoulli", "bernoulli_", "dropout"}
+global_generator = torch.Generator()
+
+
+@contextmanager
+def gpu_draws():
+    """Draw from the GPU's global generator, and leave the host's as it was."""
+    host = torch.get_rng_state()
+    torch.default_generator.set_state(global_generator.get_state())
+    try:
+        yield
+    finally:
+        global_generator.set_state(torch.get_rng_state())
+        torch.default_generator.set_state(host)
+
+
 class CudaRules(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -172,7 +189,8 @@ class CudaRules(TorchFunctionMode):
         if kwargs.get("generator") is not None and is_gpu(kwargs["generator"].device) != gpu:
             raise RuntimeError(f"{name} got a generator of another device.")
 
-        results = func(*args, **kwargs)
+        with gpu_draws() if gpu and name in DRAWS else nullcontext():
+            results = func(*args, **kwargs)
         if gpu:
             put_on_gpu(results)
         if gpu and name in ("lstm", "gru") and torch.backends.cudnn.enabled:
@@ -193,7 +211,6 @@ def group_by_device(
     }
 
 
-global_generator = torch.Generator()  # It is seeded, saved and restored, but never drawn from.
 vars(torch.cuda).update(
     is_available=lambda: True,
     device_count=lambda: 1,

@@ -135,6 +135,12 @@ def test_fit_leaves_the_gpus_generator_alone(device):
 
 
 @on_a_gpu
+def test_a_seed_fixes_an_audit_that_samples_on_the_gpu():
+    first, second = (audit(Laplace(X.cuda(), 1.0), seed=3) for _ in range(2))
+    assert first.information == second.information
+
+
+@on_a_gpu
 def test_fit_encoder_takes_any_encoder_and_a_teacher_on_the_host():
     class Encoder(nn.Linear):
         def forward(self, x):
@@ -149,7 +155,10 @@ def test_fit_encoder_takes_any_encoder_and_a_teacher_on_the_host():
 @on_a_gpu
 @pytest.mark.parametrize("kind", audits(X, X[:, :8]))
 def test_every_kind_of_audit_agrees_with_the_processor(kind):
-    expected, found = (audit(**audits(x, x[:, :8])[kind]) for x in (X, X.cuda()))
+    # A general family is sampled on its own device, so its estimate needs rows to be steady.
+    count = 3200 if kind == "laplace" else len(X)
+    rows = torch.randn(count, 12, generator=torch.Generator().manual_seed(0))
+    expected, found = (audit(**audits(x, x[:, :8])[kind]) for x in (rows, rows.cuda()))
     assert found.verdict == expected.verdict
     assert found.information == pytest.approx(expected.information, rel=0.1, abs=0.01)
 
