@@ -114,6 +114,14 @@ def copied_class_repeated(random: Random) -> Arguments:
     return {"mu": mu[rows], "std": 0.5, "given": donor[rows], "x": x[rows]}
 
 
+def copied_embedding(random: Random, with_x: bool = True) -> Arguments:
+    """The condition is an embedding of 200 classes, which z and x follow."""
+    donor = random.integers(200, size=600)
+    given, mu, x = 2 * random.normal(size=(3, 200, 2))[:, donor]
+    x = x + random.normal(size=(600, 2))
+    return {"mu": mu, "std": 0.5, "given": given, "x": x if with_x else None}
+
+
 def common_code(random: Random) -> Arguments:
     """Nine codes in ten are one and the same. The inputs all differ."""
     mu = random.normal(size=(200, 2))[random.permutation(np.maximum(np.arange(200), 179))]
@@ -156,6 +164,8 @@ NULLS: dict[str, Callable[[Random], Arguments]] = {
     "class_and_number_200": partial(copied_class_and_number, 200),
     "class_and_number_no_x": partial(copied_class_and_number, 200, with_x=False),
     "copied_class_repeated": copied_class_repeated,
+    "embedding": copied_embedding,
+    "embedding_no_x": partial(copied_embedding, with_x=False),
     "common_code": common_code,
     "laplace": laplace,
     "batch_given": partial(corrected_batch, "given"),

@@ -363,5 +363,20 @@ def test_two_columns_of_classes_act_together(random):
 def test_copies_of_a_row_are_no_class(random, whole):
     given = random.integers(20, size=(300, 4)) if whole else random.normal(size=(300, 4))
     rows = random.permutation(np.tile(np.arange(300), 5))
-    report = audit(random.normal(size=(300, 2))[rows], std=1, given=given[rows])
-    assert report.verdict == "certified"
+    mu = random.normal(size=(300, 2))[rows]
+    report = audit(mu, std=1, given=given[rows], x=mu)
+    assert report.lower_bound > 0
+    assert report.information == pytest.approx(math.log(2), abs=0.15)
+
+
+@pytest.mark.parametrize("classes", [400, 100])
+def test_an_embedding_alone_names_small_classes(random, classes):
+    speaker, x = random.integers(classes, size=1200), random.normal(size=(1200, 4))
+    given, dead = random.normal(size=(2, classes, 4))[:, speaker]
+    assert audit(dead, std=0.1, given=given, x=x).verdict == "collapsed"
+    assert audit(dead + 1e-3 * x, std=0.1, given=given).verdict == "collapsed"
+    assert audit(dead + 0.2 * x, std=0.1, given=given, x=x).verdict == "certified"
+
+    # Equal conditions with equal codes may as well be copies of one row. Only x can tell.
+    report = audit(dead, std=0.1, given=given)
+    assert report.verdict == "not_certified" and "Pass x" in report.next_step

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['LARGE_CLASS', 'MOST_LARGE_CLASSES', 'MOST_GROUPINGS', 'ROWS_IN_A_COMBINATION', 'CURVE_ROWS', 'BACKFITTING_PASSES',
-           'ROWS_TO_SEE_A_CURVE', 'SEARCHED_CLASSES', 'SEARCHED_ROWS', 'are_large', 'has_classmate', 'combinations',
-           'groupings_of', 'Condition', 'as_condition', 'backfit', 'regress', 'predict', 'gaussian_priors',
-           'categorical_priors', 'fitted_priors', 'may_be_misfit', 'differs_by_class', 'Remainder', 'remainders']
+           'ROWS_TO_SEE_A_CURVE', 'SEARCHED_CLASSES', 'SEARCHED_ROWS', 'are_large', 'has_classmate', 'mostly_shared',
+           'combinations', 'groupings_of', 'Condition', 'without_copies', 'as_condition', 'backfit', 'regress',
+           'predict', 'gaussian_priors', 'categorical_priors', 'fitted_priors', 'may_be_misfit', 'differs_by_class',
+           'Remainder', 'remainders']
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #38a4d2e4
 from dataclasses import dataclass, replace
@@ -49,6 +50,11 @@ def has_classmate(classes: Tensor) -> Tensor:
     "Which rows share their class."
     return classes.bincount()[classes] > 1
 
+
+def mostly_shared(classes: Tensor) -> bool:
+    "Whether at least half of the rows share their class."
+    return bool(has_classmate(classes).double().mean() >= 0.5)
+
 # %% ../../nbs/library/audit/05_conditions.ipynb #6b08db82
 ROWS_IN_A_COMBINATION = 4  # On average, not counting copies
 
@@ -84,7 +90,7 @@ def groupings_of(given: Matrix, code: Tensor) -> list[Tensor]:
             if not any(np.array_equal(classes, column) for column in columns):
                 columns.append(classes)
     groupings = [torch.from_numpy(column) for column in columns if column.any()]
-    return [classes for classes in groupings if has_classmate(classes).double().mean() >= 0.5]
+    return [classes for classes in groupings if mostly_shared(classes)]
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #1ce6d154
 @dataclass(frozen=True)
@@ -94,6 +100,7 @@ class Condition:
     classes: Tensor
     groupings: list[Tensor]
     features: Tensor | None
+    ambiguous: bool = False  # Rows that share their condition may be copies, or a class.
 
     @property
     def only_classes(self) -> bool:
@@ -105,7 +112,16 @@ class Condition:
     def subset(self, kept: Tensor) -> "Condition":
         "Only the rows that `kept` numbers."
         features = None if self.features is None else self.features[kept]
-        return Condition(self.classes[kept], [each[kept] for each in self.groupings], features)
+        groupings = [each[kept] for each in self.groupings]
+        return replace(self, classes=self.classes[kept], groupings=groupings, features=features)
+
+# %% ../../nbs/library/audit/05_conditions.ipynb #b8d99759
+def without_copies(classes: Tensor, code: Tensor, x: Matrix | None) -> Tensor:
+    "The `classes` of the distinct rows."
+    columns = [classes.numpy(), number_rows(code.numpy())]
+    if x is not None:
+        columns.append(number_rows(x))
+    return classes[first_of_each(number_rows(np.column_stack(columns)))]
 
 
 def as_condition(subject: Subject, generator: Generator) -> Condition | None:
@@ -117,12 +133,18 @@ def as_condition(subject: Subject, generator: Generator) -> Condition | None:
         return Condition(joint, [joint], None)
     code = subject.latent.filled().expectation()
     groupings = groupings_of(subject.given, code)
+    ambiguous = False
+    if mostly_shared(joint) and not any(joint.equal(classes) for classes in groupings):
+        if mostly_shared(without_copies(joint, code, subject.x)):
+            groupings.append(joint)
+        else:
+            ambiguous = subject.x is None
     groupings.sort(key=lambda classes: -explained(classes, code))
     rows = torch.randperm(len(subject), generator=generator)
     features = fit_features(subject.given, rows, count_tokens=not groupings)(rows.sort().values)
     if groupings and explained(groupings[0], code) >= 0.05 * code.var(0).sum():
-        return Condition(groupings[0], groupings, features)
-    return Condition(torch.zeros_like(joint), groupings, features)
+        return Condition(groupings[0], groupings, features, ambiguous)
+    return Condition(torch.zeros_like(joint), groupings, features, ambiguous)
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #2140c25a
 CURVE_ROWS = 5000
@@ -282,7 +304,7 @@ def remainders(
     within, beyond = (Latent(q, prior, latent.mask) for prior in priors)
     if features is None or condition.only_classes:
         return [Remainder(latent, beyond, classes)]
-    misfit = may_be_misfit(q, priors[0], classes, features)
+    misfit = condition.ambiguous or may_be_misfit(q, priors[0], classes, features)
     if not classes.any():
         return [Remainder(within, beyond, classes, misfit)]
     differs = differs_by_class(q, priors[0], classes, features)
