@@ -1,4 +1,4 @@
-"""Print the processor time and memory of some audits, with whichever rst_nb is on the path."""
+"""Print the median processor time and memory of some audits, with the rst_nb on the path."""
 
 import json
 import multiprocessing
@@ -12,7 +12,7 @@ import psutil
 
 from rst_nb.audit import audit
 
-WIDTH, LIVE = 32, 8
+WIDTH, LIVE, REPEATS = 32, 8, 3
 SIZES = {
     "Gaussian": (2_000, 20_000, 200_000),
     "With x": (2_000, 20_000),
@@ -71,12 +71,17 @@ def measure(kind: str, rows: int) -> dict[str, Any]:
     }
 
 
+def median(repeats: list[dict[str, Any]]) -> dict[str, Any]:
+    return {key: sorted(each[key] for each in repeats)[len(repeats) // 2] for key in repeats[0]}
+
+
 if __name__ == "__main__":
     for kind in ("With x", "Given a state", "Past log n"):
         audit(**arguments(kind, 1000))  # Finishes the lazy imports.
     cases = [(kind, rows) for kind in sys.argv[1:] or SIZES for rows in SIZES[kind]]
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         measured = {
-            f"{kind}, {rows:,} rows": pool.apply(measure, (kind, rows)) for kind, rows in cases
+            f"{kind}, {rows:,} rows": median(pool.starmap(measure, [(kind, rows)] * REPEATS, 1))
+            for kind, rows in cases
         }
     print(json.dumps(measured))
