@@ -31,14 +31,15 @@ test-lowest: .venv/installed
 	$(BIN)/uv venv --clear --python $(BIN)/python out/lowest
 	$(BIN)/uv pip install --python out/lowest --resolution lowest-direct -r pyproject.toml
 	$(BIN)/uv pip install --python out/lowest pytest hypothesis --editable .
-	out/lowest/bin/pytest -m "not site" $(foreach name,project site lab links pinned,--ignore tests/test_$(name).py)
+	out/lowest/bin/pytest -m "not site" $(foreach name,project site lab links reference pinned,--ignore tests/test_$(name).py)
 
 lab: .venv/installed
 	$(BIN)/jupyter lab nbs
 
-# After editing a notebook: regenerate rst_nb/, and strip the notebooks' volatile metadata.
+# After editing a notebook: regenerate rst_nb/ and its reference, and strip the notebooks' volatile metadata.
 export: .venv/installed
 	$(BIN)/nbdev_export
+	$(BIN)/python -m tools.reference
 	$(BIN)/nbdev_clean
 
 # figures/, the tables in results/ and the notebooks' outputs, from the published records alone.

@@ -69,8 +69,18 @@ website:
           - guides/speed.ipynb
       - section: Reference
         contents:
+          - reference/index.md
+          - reference/certificate.md
+          - reference/teacher.md
+          - reference/training.md
+          - reference/audit.md
+          - reference/guard.md
+          - reference/monitor.md
+          - reference/errors.md
           - guides/commands.ipynb
           - references.md
+      - section: Source
+        contents:
           - {section: Mathematics, contents: [library/0*]}
           - {section: Files and plots, contents: [library/1*]}
           - {section: Inputs, contents: [library/inputs/*]}

@@ -154,7 +154,7 @@ PICTURES = ("reconstructions", "samples")
 def own_config(
     dataset: str | Path, data_dir: str | Path | None = None, **options: Any
 ) -> RunConfig:
-    "A run on the data at a path or under an id, with the `options` and the defaults of `fit`."
+    "A run on `dataset`, a path or an id to look for in `data_dir`, with the `options` of `fit`."
     dataset, entry = str(dataset), DATASETS.get(dataset) if isinstance(dataset, str) else None
     if isinstance(entry, DataSet):
         options.setdefault("model", entry.model)

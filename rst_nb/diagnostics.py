@@ -16,7 +16,7 @@ from .certificate import Certificate
 
 # %% ../nbs/library/05_diagnostics.ipynb #45f3999b
 def kl_by_dimension(mean: Tensor, log_variance: Tensor) -> Tensor:
-    "Each coordinate's mean KL to the standard normal, (d,), for a Gaussian posterior (N, d)."
+    "Each coordinate's average KL to N(0, 1), (d,), from `mean` and `log_variance` (N, d)."
     return (mean.square() + log_variance.exp() - log_variance - 1).mean(0) / 2
 
 # %% ../nbs/library/05_diagnostics.ipynb #f9597b86

@@ -190,7 +190,7 @@ class Monitor:
     def plot(
         self, val: Reading | Sequence[Reading] | None = None, ax: "Axes | None" = None
     ) -> tuple["Figure | SubFigure", "Axes"]:
-        "Draw `val`, which is what `compute` returned or a list of that, or else the `history`."
+        "Draw on `ax` the `history`, or a `val`: what `compute` returned, or a list of that."
         from matplotlib import pyplot
 
         if val is None:

@@ -21,7 +21,7 @@ def energy(teacher: Array) -> float:
 
 # %% ../nbs/library/03_path.ipynb #5617e027
 def code_cost(teacher: Array, gain: float = 5.0) -> float:
-    """The KL, in nats, that a VAE pays for using the analytic code of `teacher` (N, K) as its mean.
+    """The KL, in nats, of a mean that is the analytic code of `teacher` (N, K) at this `gain`.
 
     >>> code_cost(teacher_rows, gain=5)
     """

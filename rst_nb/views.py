@@ -32,8 +32,8 @@ def smooth(probabilities: Tensor, amount: float = 0.1) -> Tensor:
 def from_labels(labels: Array, classes: int | None = None, smoothing: float = 0.1) -> Tensor:
     """A teacher, (N, classes), that is the smoothed one-hot form of `labels`.
 
-    `labels` (N,) are integers from 0. By default `classes` is the largest label plus 1. Raises
-    `BadInput` for labels that are not integers, or are out of range.
+    `labels` (N,) are integers from 0. By default `classes` is the largest label plus 1. The
+    share `smoothing` of each row is uniform. Raises `BadInput` for any other labels.
 
     >>> teacher_rows = from_labels(torch.tensor([0, 2, 1]))
     """
@@ -47,7 +47,7 @@ def from_labels(labels: Array, classes: int | None = None, smoothing: float = 0.
 
 # %% ../nbs/library/04_views.ipynb #ace2ba68
 def quantile_labels(scores: Tensor, reference: Tensor, bins: int) -> Tensor:
-    "The bin of each score, where the bins hold equal shares of `reference`."
+    "The bin of each of the `scores`, among so many `bins` with equal shares of `reference`."
     edges = reference.quantile(torch.linspace(0, 1, bins + 1).to(reference)[1:-1])
     return torch.bucketize(scores, edges)
 

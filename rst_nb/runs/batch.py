@@ -263,7 +263,11 @@ def run_batch(
     scheduler: str | None = None,
     progress: bool = True,
 ) -> Outcome:
-    "Make sure that `store` has a record of each config."
+    """Make sure that `store` has a record of each of the `configs`, `jobs` runs at a time.
+
+    `where` sets the device and the data's folder, `scheduler` is the address of a Dask cluster, and
+    `progress` shows a bar. It returns an outcome with the `records` and `failures`, by config.
+    """
     configs = in_order(configs)
     for config in configs:
         if isinstance(config, RunConfig):  # Only a listed method's record can be read again.

@@ -183,7 +183,7 @@ class Teacher(Clustering):
         """Fit a teacher to `inputs` (N, ...), or to what `features` makes of each batch of them.
 
         The default `spec` is that of the paper's tables. Raises `BadInput` if the inputs hold NaN,
-        are all the same, or are fewer than the clusters.
+        are all the same, or are fewer than the clusters. `progress` shows how far it is.
 
         >>> Teacher.fit(x_train, TeacherSpec(components=10))(x_test).shape  # (len(x_test), 10)
         """
@@ -198,7 +198,7 @@ class Teacher(Clustering):
     @classmethod
     @as_stored()
     def load(cls, path: str | Path, features: Features | None = None) -> Self:
-        "Open a stored teacher, with the feature function that it was fitted on, if any."
+        "Open the teacher at `path`, with the function `features` that it was fitted on, if any."
         tensors, details = load_tensors(Path(path), "teacher")
         if details["has_features"] != (features is not None):
             how = "with" if details["has_features"] else "without"

@@ -189,7 +189,10 @@ def fit_mixture(
     steps: int = EM_STEPS,
     after_step: Callable[[], object] = lambda: None,
 ) -> Mixture:
-    "Fit a Gaussian mixture to the rows of `points`, in at most `steps` steps of EM."
+    """Fit a mixture of `components` Gaussians to the rows of `points`, in at most `steps` of EM.
+
+    `covariance` is "full" or "spherical", `seed` fixes the start, and `after_step` is a hook.
+    """
     if len(points) < max(components, 2):
         raise BadInput(f"{len(points)} rows are too few for {components} components.")
     if not points.isfinite().all():

@@ -47,10 +47,11 @@ Statistic = Literal["mean", "log_variance", "joint", "logits"]
 
 @dataclass(frozen=True)
 class ViewSpec(Checked):
-    """A teacher, the route that its witness reads, and its share of the alignment weight.
+    """A teacher with a `name`, the route that its witness reads, and the `weight` of its loss.
 
     `source` is "mixture" for the run's fitted teacher, "uncertainty" for quartiles of that
     teacher's projection error, or the name of a label column. `smoothing` is for the last two.
+    The route is a `statistic` ("mean", "log_variance", "joint" or "logits") from `start` to `stop`.
     """
 
     name: str = "teacher"

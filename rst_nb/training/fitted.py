@@ -120,7 +120,7 @@ class FittedModel(Trainee):
 
     @ignores_default_device
     def plot(self, x: Values, labels: Values = None) -> "Figure":
-        "The training curves, a map of the codes of `x`, reconstructions and traversals."
+        "Training curves, the codes of `x` coloured by `labels`, reconstructions and traversals."
         given, inputs = labelled_inputs(self, x, labels, TEST)
         colours = None if labels is None else label_column(given.labels, x, len(inputs))
         mean = codes_of(self, inputs)[0]
@@ -328,7 +328,7 @@ def load(
     method: Method | None = None,
     device: str | torch.device = "cpu",
 ) -> FittedModel:
-    """Open a saved model, ready to `encode`, `decode`, `sample` and `certify`.
+    """Open the model at `path` on a `device`, ready to `encode`, `decode`, `sample` and `certify`.
 
     If it was fitted with your own `encoder`, `decoder` or `method`, pass them again: the modules
     get the stored weights. Raises `BadInput` for a file that is not a whole model.

@@ -234,7 +234,10 @@ def train(
 def fit_encoder(
     encoder: nn.Module, inputs: Tensor, teacher: Tensor, witness: Witness, steps: int = 300
 ) -> Certificate:
-    "The certificate, on these rows, of a copy of `encoder` trained on the alignment loss alone."
+    """The certificate of a copy of `encoder`, after `steps` steps on the alignment loss alone.
+
+    It is trained and tested on `inputs`, whose rows of `teacher` the `witness` must predict.
+    """
     encoder, device = deepcopy(encoder), next(encoder.parameters()).device
     inputs, rows = inputs.to(device), check_teacher(teacher).to(device)
     witness = deepcopy(witness).to(device)

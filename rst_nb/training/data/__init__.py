@@ -123,7 +123,10 @@ def find_loader(
 def load_data(
     source: str | Loader, data_dir: str | Path | None = None, rows: int | None = None
 ) -> Data:
-    "Load a data set, or a fixed random sample of `rows` training rows and a quarter as many test."
+    """Load the data set whose id or path is `source`. `data_dir` is a folder of local copies.
+
+    With `rows`, it is a fixed random sample of so many training rows, and a quarter as many test.
+    """
     loader = source if callable(source) else find_loader(str(source))
     data = loader(Path(data_dir).expanduser() if data_dir else None)
     if rows is None:
