@@ -110,7 +110,7 @@ class Witness(nn.Module):
         return product(scale * log_odds(teacher, self.mean_teacher.to(teacher)), matrix)
 
     def force(self, teacher: Array, code: Array | None = None) -> Tensor:
-        "The negative gradient (N, d) of the alignment loss of each `teacher` row at `code`, or at 0."
+        "The negative gradient (N, d) of each `teacher` row's alignment loss at `code`, or at 0."
         teacher, matrix = self._with_matrix(teacher, self.rank + 1, "teacher")
         residual = teacher - (self.mean_teacher if code is None else self.log_prob(code).exp())
         return product(residual, matrix.to(residual))
