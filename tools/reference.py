@@ -138,7 +138,8 @@ def signature(module: str, name: str) -> str:
         return ""
     for parameter in inspect.signature(running).parameters.values():
         if isinstance(parameter.default, int | float | str):
-            source.parameters[parameter.name].default = repr(parameter.default)
+            value = repr(parameter.default).replace("'", '"')  # As ruff formats it.
+            source.parameters[parameter.name].default = value
     return str(MdRenderer(display_name="name").signature(source))
 
 
