@@ -63,7 +63,7 @@ class Candidate:
 
 # %% ../../nbs/library/teacher/02_search.ipynb #fd70ee9c
 TEMPERATURES = (0.25, 0.35, 0.5, 0.7, 1.0, 2.0)
-SMOOTHINGS = (0.02, 0.1, 0.2)
+SMOOTHINGS = (0.02, 0.05, 0.1, 0.2)
 
 
 @ignores_default_device

@@ -29,14 +29,16 @@ DATASETS = ["cifar10", "cifar100", "fashion_mnist", "svhn", "tiny_imagenet200"]
 
 def runs(profile: Profile) -> Groups:
     "Table 1's teachers, two more for Fashion-MNIST, and the mixtures of the search."
-    base, fewer = profile.teacher, replace(profile.teacher, components=profile.size(10, 4))
-    specs = [replace(base, dimensions=size) for size in profile.size((12, 16, 24, 32), (4, 8))]
+    fewer = replace(profile.teacher, components=profile.size(10, 4))
+    searched = profile.teachers(DATASETS) + profile.teachers(["fashion_mnist"], teacher=fewer)
     return {
         "table_1": profile.teachers(DATASETS, measurements=("path_curve", "members")),
         "fewer": profile.teachers(["fashion_mnist"], teacher=fewer),
         "sharper": profile.teachers(["fashion_mnist"], teacher=replace(fewer, smoothing=0.05)),
         "search": [
-            profile.teachers(["cifar10"], teacher=s, measurements=("search",))[0] for s in specs
+            replace(each, teacher=replace(each.teacher, dimensions=size), measurements=("search",))
+            for each in searched
+            for size in profile.size((12, 16, 24, 32), (4, 8))
         ],
     }
 
