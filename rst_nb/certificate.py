@@ -70,12 +70,13 @@ TOLERANCE = 1e-9
 
 def check_teacher(teacher: Array) -> Tensor:
     "Check that `teacher` has full support and is not constant, and return it in float64."
-    if information(teacher) <= TOLERANCE:
+    rows = distributions(teacher)
+    if alignment_loss(rows, rows.mean(0).log()) <= TOLERANCE:
         raise BadInput(
             "The teacher is constant: its rows are all the same, so its information is 0 "
             "and no code can beat the constant prediction."
         )
-    return distributions(teacher)
+    return rows
 
 # %% ../nbs/library/01_certificate.ipynb #4026b741
 @dataclass(frozen=True)

@@ -95,6 +95,26 @@ def test_a_class_that_training_lacked_is_named_and_counts_as_none(caplog):
 
 
 @pytest.mark.parametrize(
+    "later",
+    [["02", "007"], ["1.10", "1.1"], ["true", "false"], ["02"] * 19 + ["A1"], ["1.008", "987"]],
+)
+def test_a_column_that_held_text_is_text_in_any_later_file(later, caplog):
+    codes = np.resize([*later, "2", "B2", "C3"], 300)
+    table = pd.DataFrame({"code": codes, "ward": codes[::-1], "dose": NUMBERS[:, 0]})
+    model = fit(table, labels="ward", steps=2, curve_points=1, progress=False)
+    rows = table[: 2 * len(later)].assign(code=later * 2, ward=later * 2)
+    rows.to_csv("later.csv", index=False)
+    assert np.array_equal(model.encode("later.csv"), model.encode(rows))
+    assert model.certify("later.csv") == model.certify(rows) and not caplog.text
+
+
+def test_strings_of_digits_are_text_to_a_model_of_text():
+    model = fit(["01", "02", "a1"] * 9, "vae", steps=2, curve_points=1, progress=False)
+    Path("later.csv").write_text("code\n01\n02\n")
+    assert np.array_equal(model.encode("later.csv"), model.encode(["01", "02"]))
+
+
+@pytest.mark.parametrize(
     ("table", "cause"),
     [
         (FRAME.assign(age=FRAME["age"].astype(str).replace("33", "?")), r"'age'.*'\?'"),

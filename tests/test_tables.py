@@ -50,7 +50,11 @@ def test_years_are_a_header(tmp_path):
 
 @pytest.mark.parametrize(
     ("last", "reason"),
-    [("?,1.5", "line 22 has '.' among"), ('"1,234.5",2', "thousands"), ('1.5,"2', "EOF")],
+    [
+        ("?,1.5", "line 22 has '.' among"),
+        ('"1,234.5",2', "thousands"),
+        ('1.5,"2', "line 22 is never closed"),
+    ],
 )
 def test_a_slip_is_never_a_class(tmp_path, last, reason):
     with pytest.raises(BadInput, match=reason):

@@ -110,12 +110,17 @@ class Classes:
         is_category = isinstance(column.dtype, pd.CategoricalDtype)
         return cls(column_name(column.name), tuple(order), is_category)
 
+    @property
+    def are_text(self) -> bool:
+        return any(isinstance(value, str) for value in self.values)
+
     def numbers(self, column: "pd.Series[Any]") -> Rows:
         "The number of each row's class, or -1 if it is not one of these."
         known = {value: number for number, value in enumerate(self.values)}
+        # A file spells the class 7 as "7", and pandas reads the class "7" as 7.
+        spelled = {str(value): number for value, number in known.items() if value is not None}
         codes, distinct = pd.factorize(column, use_na_sentinel=False)
-        # A file in which a column of text has only its digits is read as numbers.
-        numbers = [known.get(plain(value), known.get(str(value), -1)) for value in distinct]
+        numbers = [known.get(plain(value), spelled.get(str(value), -1)) for value in distinct]
         return np.array(numbers)[codes]
 
     def column(self, numbers: Rows) -> "pd.Series[Any]":
@@ -229,6 +234,9 @@ class Table(Form):
     @property
     def network_shape(self) -> tuple[int, ...]:
         return (sum(self.widths),)
+
+    def holds_text(self, column: str) -> bool:
+        return any(str(each.name) == column and each.are_text for each in self.classes)
 
     def to_network(self, numbers: Tensor) -> Tensor:
         "The network's inputs for a user's `numbers`, on their device."

@@ -43,6 +43,10 @@ class Form(ABC):
         "The shape of one row of the network's inputs."
         return self.shape
 
+    def holds_text(self, column: str) -> bool:
+        "Whether a file's `column` is to be read as text, even if all its cells are digits."
+        return bool(self.vocabulary)
+
     @abstractmethod
     def inputs(self, x: Values) -> Tensor:
         "The network's inputs for a user's rows `x`, on the CPU."

@@ -126,7 +126,8 @@ def fit_tensors(
             line.set_description_str(f"EM step {next(steps)} of at most {EM_STEPS}")
 
         mixture = fit_mixture(points, spec.components, spec.covariance, spec.seed, after_step=show)
-    check_teacher(soften(mixture.log_joint(points[:: 1 + len(points) // SAMPLE_ROWS]), spec))
+    tried = torch.cat([points[:: 1 + len(points) // CHUNK], mixture.means])
+    check_teacher(soften(mixture.log_joint(tried), spec))
     tensors = {"centre": centre, "matrix": matrix, "coefficients": mixture.coefficients()}
     return tensors | {"means": mixture.means}
 

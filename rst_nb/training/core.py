@@ -345,16 +345,16 @@ class Trainee(nn.Module):
 
     def split(self, inputs: Tensor, targets: list[Tensor], offset: int | None = None) -> Split:
         "These `inputs` and their views' teacher rows, on this model's device."
-        targets, anchors = [rows.to(self.device) for rows in targets], torch.empty(len(inputs), 0)
+        device = self.device
+        targets, anchors = [rows.to(device) for rows in targets], torch.empty(len(inputs), 0)
         if targets:
             anchors = self.views[0].witness.analytic_code(targets[0]).float()
-        prepared = self.network.prepare(inputs)
-        return Split(prepared.to(self.device), targets, anchors.to(self.device), offset)
+        return Split(self.network.prepare(inputs).to(device), targets, anchors.to(device), offset)
 
 # %% ../../nbs/library/training/03_core.ipynb #f2025d82
 CHUNK_ROWS, CHUNK_VALUES = 256, 2**24  # The second keeps a chunk of large images to 64 MB.
 
 
-def chunk_rows(model: Trainee) -> int:
+def chunk_rows(model: Trainee, most: int = CHUNK_ROWS) -> int:
     "How many rows to pass through the network at once."
-    return max(1, min(CHUNK_ROWS, CHUNK_VALUES // math.prod(model.form.shape)))
+    return max(1, min(most, CHUNK_VALUES // math.prod(model.form.shape)))

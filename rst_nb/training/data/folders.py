@@ -169,7 +169,8 @@ def read_image(path: Path, size: Size, grey: bool | None = None) -> Rows:
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        return fitted(image.convert("L" if is_grey else "RGB"), size)
+        mode = "L" if is_grey else "RGB"
+        return fitted(image if image.mode == mode else image.convert(mode), size)
 
 # %% ../../../nbs/library/training/data/05_folders.ipynb #b2646dfa
 def at_depth(image: Rows, in_16_bits: bool) -> Rows:

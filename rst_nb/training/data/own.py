@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['log', 'TRAIN', 'TEST', 'BOTH', 'TRAIN_NAMES', 'TEST_NAMES', 'MOST_TEST_ROWS', 'FEWEST_TEST_ROWS', 'Reading', 'Given',
-           'split_folders', 'read_folder', 'split_keys', 'read_archive', 'read_txt', 'as_whole_numbers', 'read_file',
-           'with_labels', 'read', 'label_column', 'data_of', 'with_test_split', 'own_data']
+           'split_folders', 'read_folder', 'split_keys', 'read_archive', 'read_txt', 'read_file', 'with_labels', 'read',
+           'label_column', 'data_of', 'with_test_split', 'own_data']
 
 # %% ../../../nbs/library/training/data/06_own.ipynb #c1c6b5fe
 import logging
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from ...inputs.files import ARCHIVES, TABLES, array_shapes, read_array, read_tex
 from ...inputs.form import Form
 from ...inputs.images import Channels, Images
 from ...inputs.learning import learn_form
-from ...inputs.tables import is_table, read_table
+from ...inputs.tables import IsText, is_table, read_table
 from ...inputs.text import Text, Tokens, cells_of
 from .folders import IMAGE_NAME, Size, image_files, read_images
 from .splits import Data, take
@@ -59,7 +60,7 @@ TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 # %% ../../../nbs/library/training/data/06_own.ipynb #978e372b
 def split_folders(folder: Path) -> list[Path]:
     "The folder of training images, and then that of test images if there is one."
-    inside = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
+    inside = {entry.name.lower(): Path(entry) for entry in os.scandir(folder) if entry.is_dir()}
     trains = [inside[name] for name in TRAIN_NAMES if name in inside]
     tests = [inside[name] for name in TEST_NAMES if name in inside]
     if not (trains and tests):
@@ -115,27 +116,21 @@ def read_archive(path: Path, labels: str | None, splits: slice) -> list[Given]:
     return given
 
 # %% ../../../nbs/library/training/data/06_own.ipynb #9240b1ab
-def read_txt(path: Path, is_text: bool) -> list[str] | pd.DataFrame:
+def read_txt(path: Path, is_text: bool, text_columns: IsText | None) -> list[str] | pd.DataFrame:
     "The lines of a .txt file, or its table if they hold only numbers."
     lines = [line for line in read_text(path).split("\n") if line.strip()]
     if not is_text and is_table(lines, path.name):
         log.warning("Reading %r as a table of numbers. For text, pass tokens=.", path.name)
-        return read_table(path)
+        return read_table(path, text_columns)
     return [line.strip() for line in lines]
 
 # %% ../../../nbs/library/training/data/06_own.ipynb #3003a7b2
-def as_whole_numbers(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    "`column` as integers, if it holds floats that are all whole."
-    are_whole = column.dtype.kind == "f" and ((column % 1 == 0) & (column.abs() < 2**53)).all()
-    return column.astype(int) if are_whole else column
-
-
-def read_file(path: Path, is_text: bool) -> Values:
+def read_file(path: Path, is_text: bool, text_columns: IsText | None) -> Values:
     "The one table, array or list of strings in a file."
     if (name := path.name.lower()).endswith((".txt", ".txt.gz")):
-        return read_txt(path, is_text)
-    if name.endswith(TABLES):  # A row's number may be written as 7.0.
-        return read_table(path).apply(as_whole_numbers)
+        return read_txt(path, is_text, text_columns)
+    if name.endswith(TABLES):
+        return read_table(path, text_columns)
     if name.endswith(".npy"):
         return read_array(path)
     kinds = ", ".join([*TABLES, ".npy", *ARCHIVES])
@@ -152,8 +147,14 @@ def with_labels(x: Values, name: str | None) -> Given:
     return Given(x.drop(columns=[column]), x[column])
 
 # %% ../../../nbs/library/training/data/06_own.ipynb #50ce64f7
-def read(x: Values, reading: Reading, splits: slice, form: Form | None = None) -> list[Given]:
-    "These `splits` of `x`, which is a path or holds the rows itself. A model has its `form`."
+def read(
+    x: Values,
+    reading: Reading,
+    splits: slice,
+    form: Form | None = None,
+    text_columns: IsText | None = None,
+) -> list[Given]:
+    "These `splits` of `x`, a path or the rows themselves. A model gives the last two arguments."
     images = form if isinstance(form, Images) else None
     is_text = reading.tokens is not None or isinstance(form, Text)
     if isinstance(x, str | Path):
@@ -165,7 +166,7 @@ def read(x: Values, reading: Reading, splits: slice, form: Form | None = None) -
             return read_folder(path, reading, splits, images)
         if path.suffix.lower() in ARCHIVES:
             return read_archive(path, reading.labels, splits)
-        x = read_file(path, is_text)
+        x = read_file(path, is_text, text_columns)
     given = with_labels(x, reading.labels)
     cells = [] if is_text else cells_of(given.x)
     if cells and all(isinstance(c, str | Path) and IMAGE_NAME.search(str(c)) for c in cells):
