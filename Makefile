@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-gpu test-lowest lab export figures site test-site bench
+.PHONY: run test test-slow test-gpu test-lowest lab test-lab export figures site test-site bench
 
 # The quick profile of every section, into out/quick.
 run: .venv/installed
@@ -33,8 +33,13 @@ test-lowest: .venv/installed
 	$(BIN)/uv pip install --python out/lowest pytest hypothesis --editable .
 	out/lowest/bin/pytest -m "not site" $(foreach name,project site lab links reference pinned,--ignore tests/test_$(name).py)
 
+# JupyterLab, on the walkthrough. OPTIONS="--port=9000" goes to it.
 lab: .venv/installed
-	$(BIN)/jupyter lab nbs
+	$(BIN)/python -m tools.lab $(OPTIONS)
+
+# Its links and citations, in Chromium.
+test-lab: .venv/installed
+	$(BIN)/pytest -m lab
 
 # After editing a notebook: regenerate rst_nb/ and its reference, and strip the notebooks' volatile metadata.
 export: .venv/installed

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from rst_nb.training.trainer import build
 
 QUICK = PROFILES["quick"]
 BIN = Path(sys.executable).parent
+OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
 @pytest.fixture(autouse=True)
@@ -59,3 +61,14 @@ def model_for(digits):
 def float32(monkeypatch):
     """Trains without bfloat16, as on a processor that lacks it."""
     monkeypatch.setattr("rst_nb.training.devices.has_bfloat16", lambda _: False)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright  # `make test-lowest` has no Playwright.
+
+    paths = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    if not (path := next(paths, None)):
+        pytest.fail("These tests need Chromium or Chrome on the PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=[OFFLINE])

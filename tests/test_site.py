@@ -1,6 +1,5 @@
 """The built site, in a real browser. `make test-site` builds it and runs these."""
 
-import shutil
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +8,7 @@ from threading import Thread
 from urllib.parse import unquote, urldefrag
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from rst_nb.reproduce import SECTIONS
 
@@ -21,7 +20,6 @@ PAGES = sorted(
     for path in SOURCES
     if not {".ipynb_checkpoints", "out"} & set(path.relative_to(ROOT).parts)
 )
-OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 # Mathematics that Quarto did not take for mathematics stays in the prose, with its dollar signs.
 INSPECT = r"""() => {
     const all = (selector) => [...document.querySelectorAll(selector)];
@@ -55,15 +53,6 @@ def served(folder):
             yield f"http://127.0.0.1:{server.server_port}/{folder.name}/"
         finally:
             server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    paths = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    if not (path := next(paths, None)):
-        pytest.fail("These tests need Chromium or Chrome on the PATH.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[OFFLINE])
 
 
 def faults(browser, folder, names):

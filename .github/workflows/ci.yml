@@ -36,6 +36,6 @@ jobs:
         with: {python-version: "3.11"}
       - uses: quarto-dev/quarto-actions/setup@v2
         with: {version: 1.9.38}
-      - run: make test-site
+      - run: make test-lab test-site
       - uses: actions/upload-artifact@v4
         with: {name: site, path: _site}
