@@ -31,7 +31,7 @@ from rst_nb.teacher import Teacher
 from rst_nb.teacher.mixture import em_step, initial_mixture
 from rst_nb.training.core import Settings
 from rst_nb.training.data import load_data
-from rst_nb.training.data.splits import Data
+from rst_nb.training.data.own import Data
 from rst_nb.training.devices import describe
 from rst_nb.training.loop import Sampler, make_step
 from rst_nb.training.methods import METHODS

@@ -20,13 +20,13 @@ from pydantic import Field
 
 from .errors import BadInput, Checked, as_stored, choose, validated
 from .teacher import TeacherSpec
-from .teacher.features import FEATURES
+from .teacher.features import FEATURES, default_features
+from .training import settings_for
 from .training.core import Settings
 from .training.data import DATASETS, DataSet, find_loader, load_data
 from .training.data.folders import as_size
 from .training.data.hub import HUB
 from .training.data.own import Reading
-from .training.defaults import default_features, settings_for
 from .training.measurements import MEASUREMENTS, NEED_A_VIEW, TEACHER_MEASUREMENTS
 from .training.models import MODELS
 

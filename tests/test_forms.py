@@ -16,11 +16,10 @@ from sklearn.preprocessing import StandardScaler
 
 from rst_nb.config import name, own_config
 from rst_nb.errors import BadInput
-from rst_nb.inputs.learning import learn_form
 from rst_nb.training import fit
 from rst_nb.training.data import load_data
 from rst_nb.training.data.folders import image_files, read_images
-from rst_nb.training.data.own import Reading, own_data
+from rst_nb.training.data.own import Reading, learn_form, own_data
 
 RANDOM = np.random.default_rng(0)
 BYTES = RANDOM.integers(256, size=(40, 6, 9, 3), dtype="u1")

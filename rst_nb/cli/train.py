@@ -47,8 +47,8 @@ def section_config(dataset: str) -> "RunConfig | None":
 
 def with_options(config: "RunConfig", options: dict[str, Any]) -> "RunConfig":
     "`config` with the options that were given. One that names its own method changes nothing."
+    from rst_nb.training import check_room
     from rst_nb.training.data.own import Reading
-    from rst_nb.training.defaults import check_room
 
     if options.get("method") == config.method_id:
         del options["method"]

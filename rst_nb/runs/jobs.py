@@ -26,7 +26,7 @@ from .migrations import adopt_checkpoint
 from ..teacher import Teacher
 from ..teacher.features import FEATURES
 from ..training.data import DATASETS, Loader, find_loader, load_data
-from ..training.data.splits import Data
+from ..training.data.own import Data
 from ..training.devices import choose_device, describe
 from ..training.evaluation import Evaluation, Metrics
 from ..training.fitted import FittedModel

@@ -21,7 +21,7 @@ from ..path import path_residual
 from ..placement import ignores_default_device
 from ..probe import fit_probe
 from .core import Split, Step, Trainee, chunk_rows
-from .data.splits import Data
+from .data.own import Data
 from .loop import Batch, Diverged
 from .trainer import all_targets, fixed_batch, make_splits
 

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['TABLE_CHUNK_ROWS', 'FittedModel', 'check_whole', 'one_row', 'posterior_of', 'codes_of', 'rendered', 'labelled_inputs',
-           'mixture_rows', 'own_rows', 'first_view_rows', 'certificate_of', 'details_of', 'stored_teacher',
-           'check_own_parts', 'check_shapes', 'load']
+           'mixture_rows', 'own_rows', 'first_view_rows', 'certificate_of', 'details_of', 'stored_form',
+           'stored_teacher', 'check_own_parts', 'check_shapes', 'load']
 
 # %% ../../nbs/library/training/07_fitted.ipynb #93896133
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from numbers import Integral
 from pathlib import Path
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
+from pydantic import TypeAdapter
 from torch import Generator, Tensor, nn
 
 from ..certificate import Certificate, certify, distributions
@@ -26,10 +27,11 @@ from ..information.posterior import Categorical, Posterior
 from ..inputs.arrays import Values, as_numbers
 from ..inputs.columns import Labels, Table
 from ..inputs.form import Form
-from ..inputs.learning import stored_form
+from ..inputs.images import Images
+from ..inputs.text import Text
 from ..placement import as_the_caller_would, ignores_default_device
-from ..teacher import Teacher, TeacherSpec
-from ..teacher.features import FEATURES, features_name
+from ..teacher import Teacher, TeacherSpec, default_teacher
+from ..teacher.features import FEATURES, default_features, features_name
 from rst_nb.training.core import (
     CHUNK_ROWS,
     METHODS,
@@ -42,7 +44,6 @@ from rst_nb.training.core import (
     chunk_rows,
 )
 from .data.own import TEST, TRAIN, Given, Reading, label_column, read
-from .defaults import default_features, default_teacher
 from .devices import choose_device
 from .loop import Batch
 from .models import make_network
@@ -289,6 +290,13 @@ def details_of(model: FittedModel) -> dict[str, Any]:
         "alpha_star": model.alpha_star,
         "curve": model.curve,
     }
+
+# %% ../../nbs/library/training/07_fitted.ipynb #e2bcbdf0
+def stored_form(fields: Mapping[str, Any]) -> Form:
+    "The form with these `fields`. Format 2 stored the fields of all three kinds for each."
+    kind = Text if fields["vocabulary"] else Images if fields.get("channels") else Table
+    form: Form = TypeAdapter(kind).validate_python(fields)
+    return form
 
 
 def stored_teacher(tensors: dict[str, Tensor], details: dict[str, Any]) -> Teacher | None:

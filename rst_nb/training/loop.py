@@ -163,11 +163,12 @@ def optimise(
     plan: Plan,
     callbacks: Sequence[Callback] = (),
     capture: bool = True,
+    history: History | None = None,
 ) -> History:
-    "Train `module` by doing `update` on batches of `size` rows."
+    "Train `module` by doing `update` on batches of `size` rows. A given `history` is filled in."
     sampler = Sampler(size, plan, next(module.parameters()).device)
     take_step, optimiser = make_step(module.train(), update, sampler.batch, capture)
-    loop = Loop(module, optimiser, plan)
+    loop = Loop(module, optimiser, plan, history or History())
     for callback in callbacks:
         callback.before_training(loop)
     started, used = perf_counter(), process_time()

@@ -34,7 +34,7 @@ from ..path import alpha_star, code_cost, path_margin
 from ..teacher import Teacher
 from ..teacher.search import candidates
 from .core import chunk_rows
-from .data.splits import Data
+from .data.own import Data
 from .evaluation import Encoded, Evaluation
 from .fitted import rendered
 from .loop import reseed

@@ -26,7 +26,7 @@ from ..path import alpha_star
 from ..placement import ignores_default_device
 from ..teacher import Teacher
 from .core import Settings, Split, Step, Trainee, ViewSpec, in_training_precision
-from .data.splits import Data
+from .data.own import Data
 from .fitted import FittedModel
 from rst_nb.training.loop import (
     Batch,
@@ -221,7 +221,8 @@ def train(
     start, before = negative_elbo(model, split), prefit(model, split)
     capture = settings.method.capturable and model.network.capturable
     update, callbacks = method_update(model, split), [monitored(model, splits), *callbacks]
-    history = optimise(model, update, len(split.inputs), plan(settings), callbacks, capture)
+    model.curve = (fresh := History()).curve  # So an interrupted model has its curves so far.
+    history = optimise(model, update, len(split.inputs), plan(settings), callbacks, capture, fresh)
     if not (end := negative_elbo(model, split)) < 100 * start:
         raise Diverged(f"Reconstruction plus KL went from {start:.3g} to {end:.3g}.")
     model.curve = history.curve

@@ -21,8 +21,7 @@ from . import toys
 from .corpora import CORPORA, from_corpus, from_topics
 from .folders import IMAGE_NAME, visible_files
 from .hub import HUB, HubSet, load_split
-from .own import Reading, own_data
-from .splits import Columns, Data, as_data, take
+from .own import Columns, Data, Reading, as_data, own_data, take
 
 # %% ../../../nbs/library/training/data/00_index.ipynb #60ba84d9
 Loader = Callable[[Path | None], Data]

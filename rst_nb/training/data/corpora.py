@@ -15,8 +15,7 @@ import pyarrow
 import pyarrow.parquet
 
 from ...errors import BadInput
-from .own import Given, Reading, data_of
-from .splits import Data
+from .own import Data, Given, Reading, data_of
 
 # %% ../../../nbs/library/training/data/09_corpora.ipynb #c1a6b4d0
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ __all__ = ['HEADINGS', 'digits', 'draw_shapes', 'moving_shapes', 'motion_clips',
 import torch
 from torch import Generator, Tensor
 
-from .splits import Columns
+from .own import Columns
 
 # %% ../../../nbs/library/training/data/08_toys.ipynb #fc80dec0
 def digits() -> Columns:
