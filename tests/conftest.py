@@ -71,4 +71,6 @@ def browser():
     if not (path := next(paths, None)):
         pytest.fail("These tests need Chromium or Chrome on the PATH.")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[OFFLINE])
+        yield playwright.chromium.launch(
+            executable_path=path, args=[OFFLINE], ignore_default_args=["--hide-scrollbars"]
+        )

@@ -44,7 +44,7 @@ PAGES = {
     "certificate": Page(
         "Certificate API",
         "The paper's witness, loss and certificate, for any training loop.",
-        "[RST in your own loop](../guides/own_loop.ipynb) shows them at work.",
+        "Examples are in [RST in your own loop](../guides/own_loop.ipynb).",
         {
             "witness": "Witness Witness.log_prob Witness.analytic_code Witness.force",
             "certificate": "alignment_loss certify Certificate information",
@@ -55,7 +55,7 @@ PAGES = {
     "teacher": Page(
         "Teacher API",
         "Each input's cluster probabilities, from labels or from a clustering.",
-        "[RST in your own loop](../guides/own_loop.ipynb) shows them at work.",
+        "Examples are in [RST in your own loop](../guides/own_loop.ipynb).",
         {
             "views": "from_labels quantile_labels smooth",
             "teacher": "Teacher Teacher.fit Teacher.save Teacher.load TeacherSpec",
@@ -65,7 +65,7 @@ PAGES = {
     "training": Page(
         "Training API",
         "Train a VAE on your data, and use it.",
-        "[Train on your own data](../guides/train.ipynb) shows them at work.",
+        "Examples are in [Train on your own data](../guides/train.ipynb).",
         {
             "training": """fit FittedModel FittedModel.encode FittedModel.decode FittedModel.sample
                 FittedModel.reconstruct FittedModel.interpolate FittedModel.certify FittedModel.plot
@@ -90,8 +90,7 @@ PAGES = {
     "guard": Page(
         "Guard API",
         "Keep a VAE from collapsing while it trains.",
-        "[Guard your VAE](../guides/guard.ipynb) shows them at work. Calling a guard runs its "
-        "`forward`.",
+        "Examples are in [Guard your VAE](../guides/guard.ipynb). A call runs `forward`.",
         {
             "guard": """InformationGuard InformationGuard.forward InformationGuard.information
                 InformationGuard.weight Guard Guard.fit Guard.forward Guard.margin Guard.weight
@@ -101,7 +100,7 @@ PAGES = {
     "monitor": Page(
         "Monitor API",
         "Follow the posterior during training.",
-        "[Monitor your VAE](../guides/monitor.ipynb) shows it at work.",
+        "Examples are in [Monitor your VAE](../guides/monitor.ipynb).",
         {
             "monitor": """Monitor Monitor.update Monitor.compute Monitor.reset Monitor.plot
                 CollapseWarning""",

@@ -31,8 +31,10 @@ IMPORTS = re.compile(r"((from |import |    \w+,|\)).*(\n+|\Z))+")
 PLUMBING = re.compile(r"def observations|return \{\}$|open_section\(|section\.(publish|finish)\(")
 RECORD_LINK = re.compile(r"\]\(\.\./\.\./results/(?=[^)]+\.(csv|json)\))")
 HEADING = re.compile(r"# (?P<title>.+)\n*(> (?P<description>.+))?")
-
 HEADING_LINK = re.compile(r"(\]\((?:[\w./]+\.(?:ipynb|md))?#)([^)\s]+)")
+TABLE_HEADER = re.compile(r"<th>[^<]+")
+# In a search, the lists of records and the source would bury the guides and the reference.
+UNSEARCHED = ("results/runs", "library/")
 
 
 def quarto_anchors(text: str) -> str:
@@ -40,11 +42,18 @@ def quarto_anchors(text: str) -> str:
     return HEADING_LINK.sub(lambda link: link[1] + re.sub(r"[^\w.-]", "", link[2].lower()), text)
 
 
-def front_matter(text: str) -> tuple[str, str]:
+def with_breaks(html: str) -> str:
+    """A wide table may break a name after an underscore, and a value before its ± and spread."""
+    html = TABLE_HEADER.sub(lambda header: header[0].replace("_", "_<wbr>"), html)
+    return html.replace("± ", "±&nbsp;")
+
+
+def front_matter(text: str, search: bool = True) -> tuple[str, str]:
     """A page's heading and the quoted line under it as YAML, and the rest of its text."""
     if not (found := HEADING.match(text)):
         raise ValueError(f"A page must start with a heading, not with: {text[:60]}")
     fields = [f"{key}: {json.dumps(value)}" for key, value in found.groupdict().items() if value]
+    fields.append(f"search: {json.dumps(search)}")
     return "\n".join(["---", *fields, "---", ""]), text[found.end() :]
 
 
@@ -76,11 +85,11 @@ def result_first(opening: NotebookNode, cells: list[NotebookNode]) -> list[Noteb
     return [opening, *top, *body, new_markdown_cell("## Imports and records"), *last]
 
 
-def prepare_notebook(path: Path) -> None:
+def prepare_notebook(path: Path, search: bool) -> None:
     """Rewrite a notebook's copy for Quarto."""
     notebook = nbformat.read(path, 4)
     opening, *cells = notebook.cells
-    header, opening.source = front_matter(opening.source)
+    header, opening.source = front_matter(opening.source, search)
     if path.stem != "walkthrough":  # Its parameters are part of its text.
         cells = [cell for cell in cells if "parameters" not in cell.metadata.get("tags", ())]
     is_section = path.parent.name == "paper" and path.stem in SECTIONS
@@ -92,7 +101,7 @@ def prepare_notebook(path: Path) -> None:
         for output in cell.get("outputs", ()):
             # Any HTML output makes Quarto load jQuery from another host. Raw Markdown does not.
             if html := output.get("data", {}).get("text/html"):
-                output.data = {"text/markdown": f"```{{=html}}\n{html}\n```"}
+                output.data = {"text/markdown": f"```{{=html}}\n{with_breaks(html)}\n```"}
     notebook.cells = [new_raw_cell(header), *(cell for cell in cells if cell.source)]
     # The records lie beside `nbs/` in the repository, and inside the site.
     text = RECORD_LINK.sub("](../data/", nbformat.writes(notebook))
@@ -119,7 +128,7 @@ def prepare(folder: Path) -> None:
     for file in ("dist/katex.min.js", "dist/katex.min.css", "LICENSE"):
         shutil.copy(katex / file, folder / "katex")
     for path in folder.rglob("*.ipynb"):
-        prepare_notebook(path)
+        prepare_notebook(path, not path.relative_to(folder).as_posix().startswith(UNSEARCHED))
     for path in folder.rglob("*.md"):
         text = quarto_anchors(path.read_text(encoding="utf-8"))
         path.write_text("".join(front_matter(text)), encoding="utf-8")
