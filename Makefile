@@ -14,7 +14,7 @@ test: .venv/installed
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 # Studies, and batches of real processes that get killed.
 test-slow: .venv/installed

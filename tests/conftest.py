@@ -17,6 +17,15 @@ BIN = Path(sys.executable).parent
 OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a trained model share a process. The dearest model is started first."""
+    items.sort(key=lambda item: "quick" not in item.fixturenames)
+    for item in items:
+        group = "quick" if "quick" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RST_CACHE", str(tmp_path / "cache"))
