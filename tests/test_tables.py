@@ -64,3 +64,29 @@ def test_a_slip_is_never_a_class(tmp_path, last, reason):
 def test_whole_numbers_are_whole_however_they_are_spelled(tmp_path):
     table = read(tmp_path, "id,dose\n7.0,0.5\n+8,1\n-9.00,2\n")
     assert table.id.dtype == "int64" and table.id.tolist() == [7, 8, -9]
+
+
+ROWS = [f"{row}.5,2.5,{row % 7}.25" for row in range(150)]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [row.replace(",", " ") + " " for row in ROWS],
+        [*ROWS[:120], *(row + "," for row in ROWS[120:])],
+        [*ROWS, ",,,,,"],
+    ],
+    ids=["trailing spaces", "late trailing commas", "a wide empty row"],
+)
+def test_empty_cells_past_the_last_column_are_nothing(tmp_path, lines):
+    (path := tmp_path / "table.csv").write_text("\n".join(lines))
+    assert read_table(path).to_numpy().tolist() == [[*map(float, r.split(","))] for r in ROWS]
+
+
+def test_a_cell_may_be_long_and_an_open_quote_is_found_far_from_the_end(tmp_path):
+    lines, long = ["dose,note", *(f"{row}.5,word" for row in range(20_000))], "word " * 30_000
+    (path := tmp_path / "table.csv").write_text("\n".join([*lines, f"1.5,{long}"]))
+    assert read_table(path).note.iloc[-1] == long.strip()
+    path.write_text("\n".join([*lines[:120], '1.5,"open', *lines[120:]]))
+    with pytest.raises(BadInput, match="line 121 is never closed"):
+        read_table(path)

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['WIDE', 'MAX_COLUMNS', 'SAMPLE_LINES', 'SPACED', 'NUMBER', 'MISSING', 'MISSING_NUMBER', 'MOST_HEADINGS', 'THOUSANDS',
            'TOTAL', 'GROUPED', 'SLIP_SHARE', 'NUMPY_HEADER', 'Both', 'IsText', 'find_separator', 'read_cells',
-           'split_cells', 'matches', 'sample', 'to_numbers', 'has_fractions', 'is_among', 'numbers_the_columns',
-           'heads_words', 'count_headings', 'column_names', 'title', 'check_marks', 'check_two_columns', 'check_rows',
-           'has_name', 'as_text', 'as_words', 'with_types', 'parse_table', 'read_parquet', 'read_spelled', 'read_table',
-           'is_table']
+           'long_cells', 'split_cells', 'matches', 'sample', 'to_numbers', 'has_fractions', 'is_among',
+           'numbers_the_columns', 'heads_words', 'count_headings', 'column_names', 'title', 'check_marks',
+           'check_two_columns', 'check_rows', 'has_name', 'as_text', 'as_words', 'with_types', 'parse_table',
+           'read_parquet', 'read_spelled', 'read_table', 'is_table']
 
 # %% ../../nbs/library/inputs/04_tables.ipynb #6586b704
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from pyarrow import compute, parquet
 
 from ..errors import BadInput
 from .arrays import Rows, check_size
-from .files import PARQUET, read_text, reading
+from .files import MAX_TEXT_BYTES, PARQUET, read_text, reading
 
 # %% ../../nbs/library/inputs/04_tables.ipynb #90ca5369
 WIDE, MAX_COLUMNS = 1000, 100_000
@@ -53,15 +54,26 @@ def read_cells(text: str, separator: str, width: int) -> Rows:
     cells, padding = list[str](), [""] * width
     rows = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=separator, skipinitialspace=True)
     for line, row in enumerate(rows, 1):
-        if len(row) > width:
+        if any(map(str.strip, row[width:])):
             raise BadInput(f"line {line} has a value past the last column")
-        cells += map(str.strip, row)
+        cells += map(str.strip, row[:width])
         cells += padding[len(row) :]
     if row:  # The empty line that we added has become part of a cell.
         raise BadInput(f"a quote on line {line} is never closed")
     return np.array(cells, object).reshape(-1, width)
 
 
+@contextmanager
+def long_cells() -> Iterator[None]:
+    "Let a cell be as long as a file. The `csv` module's own limit is 131,072 characters."
+    before = csv.field_size_limit(MAX_TEXT_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+# %% ../../nbs/library/inputs/04_tables.ipynb #e4f716e6
+@long_cells()
 def split_cells(text: str) -> tuple[pd.DataFrame, str]:
     "The rows and columns of `text` that hold anything, and its separator."
     filled_lines = (line.strip(" \n") for line in io.StringIO(text) if line.strip(' \t\n,;|"'))
