@@ -364,7 +364,8 @@ def test_copies_of_a_row_are_no_class(random, whole):
     given = random.integers(20, size=(300, 4)) if whole else random.normal(size=(300, 4))
     rows = random.permutation(np.tile(np.arange(300), 5))
     mu = random.normal(size=(300, 2))[rows]
-    report = audit(mu, std=1, given=given[rows], x=mu)
+    rounded = mu + 1e-6 * random.normal(size=mu.shape)
+    report = audit(rounded, std=1, given=given[rows], x=mu)
     assert report.lower_bound > 0
     assert report.information == pytest.approx(math.log(2), abs=0.15)
 
@@ -374,9 +375,11 @@ def test_an_embedding_alone_names_small_classes(random, classes):
     speaker, x = random.integers(classes, size=1200), random.normal(size=(1200, 4))
     given, dead = random.normal(size=(2, classes, 4))[:, speaker]
     assert audit(dead, std=0.1, given=given, x=x).verdict == "collapsed"
-    assert audit(dead + 1e-3 * x, std=0.1, given=given).verdict == "collapsed"
     assert audit(dead + 0.2 * x, std=0.1, given=given, x=x).verdict == "certified"
+    report = audit(dead + 0.2 * x, std=0.2, given=given)
+    assert report.lower_bound < 2 * math.log(2) < report.upper_bound < 3 * math.log(2) + 0.5
 
-    # Equal conditions with equal codes may as well be copies of one row. Only x can tell.
-    report = audit(dead, std=0.1, given=given)
-    assert report.verdict == "not_certified" and "Pass x" in report.next_step
+    # Equal conditions with nearly equal codes may as well be copies of one row. Only x can tell.
+    for rounding in (0, 1e-3):
+        report = audit(dead + rounding * x, std=0.1, given=given)
+        assert report.verdict == "not_certified" and "Pass x" in report.next_step

@@ -400,7 +400,11 @@ def test_a_code_that_copies_one_of_many_classes(random, count):
 
 def test_copies_of_rows_are_no_copied_class(random):
     state, style = random.normal(size=(2, 500, 2))[:, np.arange(1500) % 500]
-    assert brackets(audit(style, std=1, given=state), math.log(2)) == "certified"
+    assert brackets(audit(style, std=1, given=state, x=style), math.log(2)) == "certified"
+    # With no x, these are also the codes of a dead latent on 500 classes whose embedding is given.
+    report = audit(style, std=1, given=state)
+    assert report.verdict == "not_certified" and "Pass x" in report.next_step
+    assert report.lower_bound == 0 and report.upper_bound > math.log(2)
 
 
 def test_stacked_batches_with_no_inputs(random):

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['LARGE_CLASS', 'MOST_LARGE_CLASSES', 'MOST_GROUPINGS', 'ROWS_IN_A_COMBINATION', 'CURVE_ROWS', 'BACKFITTING_PASSES',
            'ROWS_TO_SEE_A_CURVE', 'SEARCHED_CLASSES', 'SEARCHED_ROWS', 'are_large', 'has_classmate', 'mostly_shared',
-           'combinations', 'groupings_of', 'Condition', 'without_copies', 'as_condition', 'backfit', 'regress',
-           'predict', 'gaussian_priors', 'categorical_priors', 'fitted_priors', 'may_be_misfit', 'differs_by_class',
-           'Remainder', 'remainders']
+           'combinations', 'groupings_of', 'Condition', 'are_copies', 'as_condition', 'backfit', 'regress', 'predict',
+           'gaussian_priors', 'categorical_priors', 'fitted_priors', 'may_be_misfit', 'differs_by_class', 'Remainder',
+           'remainders']
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #38a4d2e4
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .dependence import Fold, first_of_each, ranks_within
+from .dependence import Fold, exact_repeats, first_of_each, ranks_within, share_a_code
 from rst_nb.audit.regression import (
     WAVES,
     class_effects,
@@ -59,7 +59,7 @@ def mostly_shared(classes: Tensor) -> bool:
 ROWS_IN_A_COMBINATION = 4  # On average, not counting copies
 
 
-def combinations(table: Rows, code: Tensor) -> list[Rows]:
+def combinations(table: Rows, distinct_rows: int) -> list[Rows]:
     "The classes of the fractions that repeat, and of those with the columns of whole numbers."
     whole, rows, found = (table % 1 == 0).all(0), number_rows(table), []
     values = 1 + (np.diff(np.sort(table, axis=0), axis=0) != 0).sum(0)
@@ -69,14 +69,13 @@ def combinations(table: Rows, code: Tensor) -> list[Rows]:
         options.append(whole | repeating)
     for columns in options:
         classes = number_rows(table[:, columns])
-        distinct = number_rows(np.column_stack([rows, number_rows(code.numpy())])).max() + 1
         must_repeat = np.log(values[columns]).sum() <= np.log(len(table) / ROWS_IN_A_COMBINATION)
-        if must_repeat or ROWS_IN_A_COMBINATION * (classes.max() + 1) <= distinct:
+        if must_repeat or ROWS_IN_A_COMBINATION * (classes.max() + 1) <= distinct_rows:
             found.append(classes)
     return found
 
 
-def groupings_of(given: Matrix, code: Tensor) -> list[Tensor]:
+def groupings_of(given: Matrix, distinct_rows: int) -> list[Tensor]:
     "Each way to read classes from the columns of `given` that leaves most rows a classmate."
     if hasattr(given, "tocsr"):
         columns = [number_rows(given)] if (given.getnnz(1) <= 1).all() else []
@@ -86,7 +85,7 @@ def groupings_of(given: Matrix, code: Tensor) -> list[Tensor]:
         whole = np.flatnonzero((table % 1 == 0).all(0) & ~binary)
         columns = [number(table[:, each]) for each in whole if len(whole) <= MOST_GROUPINGS]
         columns.append(number_rows(table[:, binary]))
-        for classes in combinations(table, code):
+        for classes in combinations(table, distinct_rows):
             if not any(np.array_equal(classes, column) for column in columns):
                 columns.append(classes)
     groupings = [torch.from_numpy(column) for column in columns if column.any()]
@@ -100,6 +99,7 @@ class Condition:
     classes: Tensor
     groupings: list[Tensor]
     features: Tensor | None
+    repeats: Tensor | None = None  # With the features: a number that copies of a row share
     ambiguous: bool = False  # Rows that share their condition may be copies, or a class.
 
     @property
@@ -113,15 +113,16 @@ class Condition:
         "Only the rows that `kept` numbers."
         features = None if self.features is None else self.features[kept]
         groupings = [each[kept] for each in self.groupings]
-        return replace(self, classes=self.classes[kept], groupings=groupings, features=features)
+        repeats = None if self.repeats is None else self.repeats[kept]
+        return Condition(self.classes[kept], groupings, features, repeats, self.ambiguous)
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #b8d99759
-def without_copies(classes: Tensor, code: Tensor, x: Matrix | None) -> Tensor:
-    "The `classes` of the distinct rows."
-    columns = [classes.numpy(), number_rows(code.numpy())]
-    if x is not None:
-        columns.append(number_rows(x))
-    return classes[first_of_each(number_rows(np.column_stack(columns)))]
+def are_copies(classes: Tensor, code: Tensor, x: Matrix | None) -> bool:
+    "Whether the rows of each of the `classes` look like copies of one row."
+    if x is None:
+        return share_a_code(classes, code)
+    distinct = first_of_each(number_rows(np.column_stack([classes, number_rows(x)])))
+    return not mostly_shared(classes[distinct])
 
 
 def as_condition(subject: Subject, generator: Generator) -> Condition | None:
@@ -132,19 +133,21 @@ def as_condition(subject: Subject, generator: Generator) -> Condition | None:
     if are_large(joint):
         return Condition(joint, [joint], None)
     code = subject.latent.filled().expectation()
-    groupings = groupings_of(subject.given, code)
+    copies = mostly_shared(joint) and are_copies(joint, code, subject.x)
+    groupings = groupings_of(subject.given, int(joint.max()) + 1 if copies else len(joint))
     ambiguous = False
     if mostly_shared(joint) and not any(joint.equal(classes) for classes in groupings):
-        if mostly_shared(without_copies(joint, code, subject.x)):
-            groupings.append(joint)
-        else:
+        if copies:
             ambiguous = subject.x is None
+        else:
+            groupings.append(joint)
     groupings.sort(key=lambda classes: -explained(classes, code))
     rows = torch.randperm(len(subject), generator=generator)
     features = fit_features(subject.given, rows, count_tokens=not groupings)(rows.sort().values)
+    repeats = torch.from_numpy(exact_repeats(subject))
     if groupings and explained(groupings[0], code) >= 0.05 * code.var(0).sum():
-        return Condition(groupings[0], groupings, features, ambiguous)
-    return Condition(torch.zeros_like(joint), groupings, features, ambiguous)
+        return Condition(groupings[0], groupings, features, repeats, ambiguous)
+    return Condition(torch.zeros_like(joint), groupings, features, repeats, ambiguous)
 
 # %% ../../nbs/library/audit/05_conditions.ipynb #2140c25a
 CURVE_ROWS = 5000
@@ -165,10 +168,10 @@ def backfit(condition: Condition, left: Tensor, rows: Tensor) -> list[Tensor]:
 def regress(condition: Condition, targets: Tensor, rows: Tensor, generator: Generator) -> Tensor:
     "Predictions from these `rows`: without the effect of the classes, and with it."
     features, curve = condition.features, torch.zeros_like(targets)
-    if features is not None:
+    if features is not None and condition.repeats is not None:
         width = features.shape[1] + WAVES
         known = rows[: min(CURVE_ROWS, ridge_rows(width))]
-        copies = number_rows(torch.cat([features[known], targets[known]], 1).numpy())
+        copies = number_rows(np.column_stack([features[known], condition.repeats[known]]))
         if copies.max() >= MIN_ROWS:
             known = known[first_of_each(copies)]
         left = targets

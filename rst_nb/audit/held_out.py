@@ -21,7 +21,7 @@ from .conditions import Condition, predict
 from .dependence import Fold
 from .design import Design, stream
 from .regression import fit_features, principal_directions
-from .subject import Subject, is_learned
+from .subject import is_learned
 from .summary import code_of
 from .views import TestedView, given_view, input_view, place_inputs
 from ..information.latent import Latent
@@ -255,13 +255,15 @@ def score_view(
     return tests
 
 # %% ../../nbs/library/audit/10_held_out.ipynb #395ccf50
-def prior_as_condition(subject: Subject, whole: Fold) -> Condition | None:
+def prior_as_condition(design: Design) -> Condition | None:
     "The mean of a learned prior of one step."
+    subject, whole = design.subject, design.whole
     latent, axes = subject.latent, len(subject.shape) - (subject.form == "categorical")
     if latent.prior is None or not is_learned(latent) or latent.mask is not None or axes > 1:
         return None
     features = fit_features(latent.prior.expectation().numpy(), whole.rows, count_tokens=False)
-    return Condition(torch.zeros_like(whole.rows), [], features(torch.arange(len(subject))))
+    rows, repeats = torch.arange(len(subject)), torch.from_numpy(design.dependence.repeats)
+    return Condition(torch.zeros_like(rows), [], features(rows), repeats)
 
 
 def score_inputs(design: Design) -> list[Evidence]:
@@ -275,7 +277,7 @@ def score_inputs(design: Design) -> list[Evidence]:
         view = given_view(subject.teacher, subject.x)
     else:
         points = place_inputs(subject.x, codes.signal, codes.fit)
-        if condition := design.condition or prior_as_condition(subject, whole):
+        if condition := design.condition or prior_as_condition(design):
             points = points - predict(condition, points, whole, generator)[-1]
         view = input_view(points, codes.fit, design.seed)
     return score_view(view, codes, remainder.strata, design.delta)

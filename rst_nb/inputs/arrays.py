@@ -122,7 +122,9 @@ def number(column: Rows) -> Rows:
 def number_rows(matrix: Matrix) -> Rows:
     "A number for each row, which equal rows share."
     if hasattr(matrix, "tocsr"):
-        return number(np.array([hash((r.indices.tobytes(), r.data.tobytes())) for r in matrix]))
+        ends = matrix.indptr[1:-1]
+        rows = zip(np.split(matrix.indices, ends), np.split(matrix.data, ends), strict=True)
+        return number(np.array([hash((at.tobytes(), values.tobytes())) for at, values in rows]))
     return number(np.array([hash(row.tobytes()) for row in matrix]))
 
 
