@@ -163,8 +163,9 @@ def test_help_prints_in_an_encoding_that_lacks_its_characters(monkeypatch):
 
 
 def test_a_run_of_the_paper_is_printed_beside_the_papers_values():
-    published = Store(Path(__file__).parent.parent / "results")
-    record = published.find(new_config({"dataset": "cifar10", "method": "rst"}, None))
+    trials = Store(Path(__file__).parent.parent / "results/calibration")
+    config = new_config({"dataset": "cifar10", "method": "rst", "seed": 1000}, None)
+    record = trials.find(config.changed(measurements=(), curve_points=6))
     heading, *lines = (line.split() for line in metrics_table(record).splitlines())
     ours = [f"{split['margin']:.4f}" for split in (record.train, record.test)]
     assert heading == ["paper", "train", "test"] and ["margin", "1.8850", *ours] in lines

@@ -5,7 +5,9 @@ import re
 import shutil
 import string
 import subprocess
+from collections import Counter
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from statistics import mean
 
@@ -14,16 +16,18 @@ import pandas as pd
 import pytest
 
 from rst_nb.config import PROFILES, identity
+from rst_nb.paper.calibration import FEWER_COMPONENTS, TEACHERS
 from rst_nb.paper.claims import EXPERIMENTS, compare, evidence, headline
 from rst_nb.paper.names import readable
-from rst_nb.paper.sections import remedies
+from rst_nb.paper.sections import remedies, teacher_search
 from rst_nb.paper.statements import judge_mathematics
 from rst_nb.paper.tables import as_latex, paper_results
 from rst_nb.records import read_record
 from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, configs_of
 from rst_nb.runs.store import Store
-from tools import tune_remedies
+from rst_nb.teacher.search import best_match
+from tools import predict, tune_remedies
 
 ROOT = Path(__file__).parent.parent
 TABLES = pd.read_csv(ROOT / "results/tables.csv")
@@ -45,6 +49,24 @@ def test_the_records_are_the_whole_paper_profile():
     planned = configs_of(SECTIONS, PROFILES["paper"])
     assert set(map(identity, published)) == set(map(identity, planned))
     assert all(map(Store(ROOT / "results").find, planned))
+
+
+def test_the_calibrated_teachers_are_those_that_the_search_chose():
+    section = open_section("teacher_search", teacher_search.runs)
+    for dataset, spec in [*TEACHERS.items(), ("fashion_mnist", FEWER_COMPONENTS)]:
+        measured = teacher_search.searched(section, dataset, spec.components)
+        assert best_match(measured, *teacher_search.table_1(dataset)).spec == spec
+    assert list(TEACHERS) == teacher_search.DATASETS
+
+
+def test_the_prediction_has_the_papers_seeds_and_only_planned_records():
+    stated = predict.as_stated()
+    seeds = Counter((t, run.dataset, run.method_id) for t, runs in stated.items() for run in runs)
+    paper = paper_results().query("table in @predict.TABLES")
+    assert seeds == paper.groupby(["table", "dataset", "method"]).seeds.max().to_dict()
+    planned = [*chain(*stated.values(), *predict.other_readings().values())]
+    kept = [read_record(path).config for path in predict.KEPT.folder.glob("records/*.json")]
+    assert len(set(planned)) == len(planned) and set(kept) <= set(planned)
 
 
 def test_the_remedies_settings_are_those_that_their_tuning_chose(monkeypatch):

@@ -69,6 +69,7 @@ def with_options(config: "RunConfig", options: dict[str, Any]) -> "RunConfig":
 def new_config(options: dict[str, Any], data_dir: str | None) -> "RunConfig":
     "The default config for a data set, with the options that were given."
     from rst_nb.config import own_config, usual_model
+    from rst_nb.paper.calibration import TEACHERS, calibrated
     from rst_nb.training.data import DATASETS
 
     if (dataset := options.get("dataset")) is None:
@@ -77,6 +78,8 @@ def new_config(options: dict[str, Any], data_dir: str | None) -> "RunConfig":
         click.echo(f"Using our data set {dataset}. For your folder, pass ./{dataset}.", err=True)
     is_listed = dataset in DATASETS and usual_model(dataset) != "lstm"
     if is_listed and (config := section_config(dataset)):
+        if dataset in TEACHERS:
+            config = calibrated(config.changed(method=options.get("method", "rst")))
         return with_options(config, options)
     return own_config(data_dir=data_dir, **options)
 
@@ -178,9 +181,9 @@ COUNT = click.IntRange(1)
     "--components", type=click.IntRange(2), help="The teacher's K. Default: 50, or up to 20."
 )
 @click.option("--gain", type=float, help="The scale of the witness's logits. Default: 5.")
-@click.option("--alignment-weight", type=float, help="The weight of RST's loss. Default: 5.")
+@click.option("--alignment-weight", type=float, help="Of RST's loss. Default: 1.75, or 5.")
 @click.option("--kl-weight", type=float, help="The beta of a beta-VAE. Default: 1.")
-@click.option("--steps", type=COUNT, help="Batches to train on. Default: 6000, or 2000.")
+@click.option("--steps", type=COUNT, help="Batches to train on. Default: 18000, or 2000.")
 @click.option("--seed", type=click.IntRange(0), help="Default: 0.")
 @click.option("--size", metavar="N|HxW", callback=parse_size, help="Resize a folder's images.")
 @click.option("--channels", type=click.Choice(["first", "last", "none"]), help="In an .npz file.")
