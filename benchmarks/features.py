@@ -3,6 +3,7 @@
 python -m benchmarks.features [library] [notebook] [command] [make] [--data-dir DIR] [--out DIR]
 
 The small input is 2,000 Fashion-MNIST images, and the large one is SVHN's training split.
+Each time is the median of three rounds.
 """
 
 import json
@@ -13,12 +14,14 @@ from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 import nbformat
 import numpy as np
+import pandas as pd
 import torch
 from nbclient import NotebookClient
 from PIL import Image
@@ -34,12 +37,14 @@ from rst_nb.training.devices import describe
 ROOT, RST = Path(__file__).parent.parent, Path(sys.executable).with_name("rst")
 INPUTS = {"small": ("fashion_mnist", 2000), "large": ("svhn", None)}
 MOST_FILES = 20_000
+ROUNDS = 3
+SHARP = -3.0  # A log-variance at which 32 dimensions hold far more than log n nats
 Timing = Iterator[tuple[str, float]]
 
 SETUP = """
-import numpy as np, torch
-from torch.distributions import Normal
-from rst_nb.audit import audit
+import numpy as np, pandas as pd, torch
+from torch.distributions import Laplace, Normal
+from rst_nb.audit import audit, compare
 from rst_nb.guard import Guard, InformationGuard
 from rst_nb.monitor import Monitor
 from rst_nb.teacher import Teacher
@@ -48,6 +53,8 @@ from rst_nb.training.data.own import own_data
 
 folder = {folder!r}
 x, mu, logvar = (torch.tensor(np.load(folder + "/images.npz")[k]) for k in ("x", "mu", "logvar"))
+sharp = torch.tensor(np.load(folder + "/sharp.npz")["logvar"])
+table = pd.read_csv(folder + "/table.csv")
 mask = torch.arange(8) <= torch.arange(len(x))[:, None] % 8
 q, logits, steps = Normal(mu, (logvar / 2).exp()), mu.view(-1, 4, 8), mu.view(-1, 8, 4)
 
@@ -57,7 +64,14 @@ def calls(call):
         if (term := call(mu[rows].clone().requires_grad_(), rows)) is not None:
             term.backward()
 
-held, monitor = InformationGuard(2.0), Monitor()
+def guarded(logvar, **targets):
+    held = InformationGuard(**targets)
+    calls(lambda z, rows: held(z.square().sum(), z, logvar[rows]))
+
+def monitored(logvar):
+    monitor = Monitor()
+    calls(lambda z, rows: monitor.update(z, logvar[rows]))
+    return monitor.compute()
 """
 CALLS = {
     "load a folder": "own_data(f'{folder}/images');",
@@ -65,7 +79,12 @@ CALLS = {
     "fit": "model = fit(x, device='cpu')",
     "encode": "model.encode(x)",
     "sample": "model.sample(len(x)).shape",
+    "reconstruct": "model.reconstruct(x).shape",
+    "fit, a table with labels": "fit(table.drop(columns='y'), labels=table.y, device='cpu')",
     "audit": "audit(q)",
+    "audit, past log n": "audit(mu, logvar=sharp)",
+    "audit, Laplace": "audit(Laplace(mu, 1.0))",
+    "compare two": "compare({'wide': audit(q), 'sharp': audit(mu, logvar=sharp)})",
     "audit with x": "audit(q, x=x)",
     "audit, categorical": "audit(logits=logits)",
     "audit, codebook": "audit(indices=logits.argmax(2))",
@@ -76,12 +95,17 @@ CALLS = {
     "audit, decoder": "audit(q, decoder_loss=lambda z, rows: (z - mu[rows]).square().sum(1))",
     "Guard.fit": "guard = Guard.fit(x, 32)",
     "Guard, 1,000 calls": "calls(lambda z, rows: guard(z, x[rows]))",
-    "InformationGuard, 1,000 calls": "calls(lambda z, r: held(z.square().sum(), z, logvar[r]))",
-    "Monitor, 1,000 calls": "calls(lambda z, r: monitor.update(z, logvar[r])); monitor.compute()",
+    "InformationGuard, 1,000 calls": "guarded(logvar, target=2.0)",
+    "InformationGuard at 40 nats, 1,000 calls": "guarded(sharp, target=40.0)",
+    "InformationGuard for dimensions, 1,000 calls": "guarded(logvar, per_dimension=0.5)",
+    "Monitor, 1,000 calls": "monitored(logvar)",
 }
 COMMANDS = {
     "fit": "train --dataset images.npz --device cpu --out out",
+    "fit, a table with labels": "train --dataset table.csv --labels y --device cpu --out out",
     "audit": "audit posterior.npz",
+    "audit, past log n": "audit sharp.npz",
+    "compare two": "audit posterior.npz sharp.npz",
     "audit with x": "audit images.npz",
     "audit, categorical": "audit logits.npz",
     "audit, codebook": "audit indices.npz",
@@ -91,13 +115,14 @@ COMMANDS = {
 
 
 def write_input(folder: Path, name: str, rows: int | None, data_dir: str | None) -> None:
-    """The images as files and as an array, and posteriors around their principal components."""
+    """The images as files and as an array, and posteriors and a table of their components."""
     x = load_data(name, data_dir).train["inputs"][:rows]
     mu = Teacher.fit(x[:2000], TeacherSpec(2)).points(x).numpy()
     posterior, logits = {"mu": mu, "logvar": 0 * mu}, mu.reshape(-1, 4, 8)
     archives: dict[str, dict[str, Any]] = {
         "images": posterior | {"x": x.numpy()},
         "posterior": posterior,
+        "sharp": posterior | {"logvar": np.full_like(mu, SHARP)},
         "logits": {"logits": logits},
         "indices": {"indices": logits.argmax(2)},
         "prior": posterior | {"prior_mu": mu / 2, "prior_logvar": 0 * mu},
@@ -106,6 +131,9 @@ def write_input(folder: Path, name: str, rows: int | None, data_dir: str | None)
     (folder / "images").mkdir(parents=True)
     for archive, arrays in archives.items():
         np.savez(folder / archive, **arrays)
+    table = pd.DataFrame(mu[:, :16]).add_prefix("component ")
+    classes = np.array(list("abcdefgh"))[logits.argmax(2)]
+    table.assign(kind=classes[:, 3], y=classes[:, 0]).to_csv(folder / "table.csv", index=False)
     for number, image in enumerate(x[:MOST_FILES].movedim(1, 3).squeeze(3).numpy()):
         Image.fromarray(image).save(folder / f"images/{number}.png", compress_level=1)
 
@@ -150,6 +178,8 @@ def make(folder: Path) -> Timing:
     call(folder, "git", "clone", "--quiet", ROOT, "clone")
     publish = sys.executable, "-m", "tools.publish"
     yield "make figures", seconds(partial(call, folder / "clone", *publish))
+    for made in ("out", "clone"):
+        shutil.rmtree(folder / made)
 
 
 WAYS: dict[str, Callable[[Path], Timing]] = {
@@ -164,13 +194,14 @@ WAYS: dict[str, Callable[[Path], Timing]] = {
 def main(ways: tuple[str, ...], data_dir: str | None, out: Path) -> None:
     about = {"format": FORMAT, "hardware": describe(torch.device("cpu")), **software()}
     for way in ways or WAYS:
-        found = {}
+        medians = {}
         for size in ["small"] if way == "make" else INPUTS:
             with TemporaryDirectory() as folder:
                 if way != "make":
                     write_input(Path(folder), *INPUTS[size], data_dir)
-                found[size] = dict(WAYS[way](Path(folder)))
-        text = json.dumps(about | {"seconds": found}, indent=1) + "\n"
+                rounds = [dict(WAYS[way](Path(folder))) for _ in range(ROUNDS)]
+            medians[size] = {name: median(each[name] for each in rounds) for name in rounds[0]}
+        text = json.dumps(about | {"seconds": medians}, indent=1) + "\n"
         write_atomically(path := out / f"features_{way}.json", text.encode())
         click.echo(f"{path}\n{text}")
 
