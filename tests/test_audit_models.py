@@ -405,6 +405,7 @@ def test_copies_of_rows_are_no_copied_class(random):
     report = audit(style, std=1, given=state)
     assert report.verdict == "not_certified" and "Pass x" in report.next_step
     assert report.lower_bound == 0 and report.upper_bound > math.log(2)
+    assert "More rows" not in report.next_step and "explains most" not in str(report)
 
 
 def test_stacked_batches_with_no_inputs(random):

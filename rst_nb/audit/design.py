@@ -77,6 +77,8 @@ def design_notes(design: Design) -> list[str]:
     if is_learned(design.remainders[0].within):
         whose = "the model's prior" if is_learned(subject.latent) else "a regression on given"
         notes.append(f"This is relative to {whose}. What that misses counts as information.")
-    if any(remainder.misfit for remainder in design.remainders):
+    if design.condition and design.condition.ambiguous:
+        notes.append("Rows with equal given may be copies, or classes that z follows.")
+    elif any(remainder.misfit for remainder in design.remainders):
         notes.append("given explains most of z, and may explain the rest: no lower bound.")
     return notes

@@ -185,6 +185,8 @@ def after_failure(verdict: str, measured: Measured) -> list[str]:
         return ["Pass the posterior's logvar, var or std too, so that sampled z can be measured."]
     if measured.design.remainders[0].differs:
         return ["z follows given differently in each class. Audit one class at a time."]
+    if (condition := measured.design.condition) and condition.ambiguous:
+        return ["Pass x, which shows whether rows with equal given are copies or classes."]
     if not tests:
         advice.append("The bounds are too wide to decide. Pass x, to test z against the inputs.")
     elif verdict == "mean_only":
