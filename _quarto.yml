@@ -30,6 +30,7 @@ website:
         contents:
           - results/verdicts.ipynb
           - results/misses.ipynb
+          - results/prediction.ipynb
           - guides/assumptions.md
           - results/modes.md
           - results/runs.ipynb

@@ -67,6 +67,7 @@ def test_the_prediction_has_the_papers_seeds_and_only_planned_records():
     planned = [*chain(*stated.values(), *predict.other_readings().values())]
     kept = [read_record(path).config for path in predict.KEPT.folder.glob("records/*.json")]
     assert len(set(planned)) == len(planned) and set(kept) <= set(planned)
+    assert predict.VALUES.read_text("utf-8") == predict.values_as_csv(), "run: make figures"
 
 
 def test_the_remedies_settings_are_those_that_their_tuning_chose(monkeypatch):

@@ -1,12 +1,14 @@
-"""Run the paper's tables 8 to 11 with the calibrated recipe, and count the values that agree.
+"""Run the paper's tables 8 to 11 with the calibrated recipe, and compare the values.
 
-python -m tools.predict [--data-dir DIR] [--jobs N] [--out FOLDER] [--count-only]
+python -m tools.predict [--data-dir DIR] [--jobs N] [--out FOLDER]
 
 It does the runs that have no record in `results/prediction`, seed by seed, and copies each new
 record there. Both readings of Fashion-MNIST's K, and of the rule for α*, are among them.
+`values.csv` beside them holds each value that has a run, and the paper's.
 """
 
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -14,27 +16,31 @@ import pandas as pd
 
 from rst_nb.config import PROFILES, RunConfig
 from rst_nb.paper.calibration import FEWER_COMPONENTS, calibrated
-from rst_nb.paper.claims import FITTED, compare
+from rst_nb.paper.claims import FITTED, IDS, compare
 from rst_nb.paper.sections import controls, main_tables, stress_test
 from rst_nb.paper.tables import observe_metrics, summarise
+from rst_nb.report import PUBLISHED
 from rst_nb.runs.batch import run_batch
 from rst_nb.runs.jobs import Environment
 from rst_nb.runs.store import Records, Store
 
-KEPT = Records(Path(__file__).parent.parent / "results/prediction")
+KEPT = Records(PUBLISHED / "prediction")
+VALUES = KEPT.folder / "values.csv"
 TABLES = ("table_8", "table_9", "table_10", "table_11")
 RUNS_BETWEEN_COPIES = 4
 Tables = dict[str, list[RunConfig]]
 
 
-def as_stated() -> Tables:
-    """The runs of each table, with K = 50 and an α* for a margin of 0.1 nat."""
+def uncalibrated() -> Tables:
+    """The runs of each table in the paper profile."""
     paper = PROFILES["paper"]
     groups = {**main_tables.runs(paper), **stress_test.runs(paper), **controls.runs(paper)}
-    return {
-        table: [calibrated(run) for run in groups[table] if isinstance(run, RunConfig)]
-        for table in TABLES
-    }
+    return {table: [r for r in groups[table] if isinstance(r, RunConfig)] for table in TABLES}
+
+
+def as_stated() -> Tables:
+    """The calibrated runs, with K = 50 and an α* for a margin of 0.1 nat."""
+    return {table: list(map(calibrated, runs)) for table, runs in uncalibrated().items()}
 
 
 def other_readings() -> Tables:
@@ -49,15 +55,31 @@ def other_readings() -> Tables:
     return tables
 
 
-def agreement(tables: Tables) -> pd.DataFrame:
-    """By data set, the paper's values that have a run, that agree, and that have all seeds."""
+def beside_the_paper(tables: Tables, kept: Records) -> pd.DataFrame:
+    """The paper's values for which any of these runs has a record, and ours."""
     observations = []
     for table, runs in tables.items():
-        observations += observe_metrics(table, filter(None, map(KEPT.find, runs)))
-    values = compare(summarise(observations, "paper")).dropna(subset="mean")
-    return values.groupby("dataset").agg(
-        run=("mean", "size"), agree=("agrees", "sum"), complete=("complete", "sum")
-    )
+        observations += observe_metrics(table, filter(None, map(kept.find, runs)))
+    compared = compare(summarise(observations, "paper")).dropna(subset="mean")
+    return compared[[*IDS, "paper_mean", "paper_seeds", "mean", "seeds", "agrees"]]
+
+
+def values() -> pd.DataFrame:
+    """Those of both readings, and of the paper profile on the calibrated runs' seeds."""
+    same_seeds = {
+        table: [run for run in runs if KEPT.find(calibrated(run))]
+        for table, runs in uncalibrated().items()
+    }
+    recipes = {
+        "calibrated": beside_the_paper(as_stated(), KEPT),
+        "other_reading": beside_the_paper(other_readings(), KEPT),
+        "paper_profile": beside_the_paper(same_seeds, Records(PUBLISHED)),
+    }
+    return pd.concat(recipes, names=["recipe"]).droplevel(1).reset_index()
+
+
+def values_as_csv() -> str:
+    return values().to_csv(index=False, float_format="%.5g", lineterminator="\n")
 
 
 def run_and_keep(runs: list[RunConfig], store: Store, where: Environment, jobs: int | None) -> None:
@@ -75,17 +97,15 @@ def run_and_keep(runs: list[RunConfig], store: Store, where: Environment, jobs: 
 @click.option("--data-dir")
 @click.option("--jobs", type=click.IntRange(1))
 @click.option("--out", type=Path, default="out/prediction")
-@click.option("--count-only", is_flag=True)
-def main(data_dir: str | None, jobs: int | None, out: Path, count_only: bool) -> None:
-    readings = {"As stated": as_stated(), "The other readings": other_readings()}
-    planned = [run for tables in readings.values() for runs in tables.values() for run in runs]
+def main(data_dir: str | None, jobs: int | None, out: Path) -> None:
+    planned = list(chain(*as_stated().values(), *other_readings().values()))
     missing = [run for run in sorted(planned, key=lambda run: run.seed) if not KEPT.find(run)]
     click.echo(f"{len(missing)} of {len(planned)} runs have no record.")
-    while missing and not count_only:
+    while missing:
         run_and_keep(missing[:RUNS_BETWEEN_COPIES], Store(out), Environment(data_dir), jobs)
+        VALUES.write_text(values_as_csv(), "utf-8")
         del missing[:RUNS_BETWEEN_COPIES]
-    for title, tables in readings.items():
-        click.echo(f"{title}\n{agreement(tables).to_string()}")
+    click.echo("To rebuild their page: python -m tools.publish prediction")
 
 
 if __name__ == "__main__":

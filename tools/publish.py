@@ -1,6 +1,6 @@
 """Rebuild the tables, figures, notebook outputs and README results from `results/records`.
 
-`python -m tools.publish real_collapse verdicts` executes only those pages. The two CSV files
+`python -m tools.publish real_collapse verdicts` executes only those pages. The CSV files
 and the README are always rebuilt whole.
 """
 
@@ -23,6 +23,7 @@ from rst_nb.paper.statements import judge_mathematics
 from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, execute_notebook, notebook
 from rst_nb.runs.workers import default_jobs
+from tools import predict
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "nbs/index.ipynb", ROOT / "nbs/paper/architecture.ipynb"]
@@ -68,6 +69,7 @@ def main(names: Sequence[str]) -> None:
     shutil.rmtree(out := ROOT / "out/published", ignore_errors=True)
     shutil.copytree(ROOT / "results/records", out / "records")
     write_tables(out)
+    predict.VALUES.write_text(predict.values_as_csv(), "utf-8")
     execute(paths, out)
     for name, folder in {"figures": ROOT / "figures", "latex": ROOT / "results/latex"}.items():
         for pattern in [f"{page}_*" for page in names] or ["*"]:
