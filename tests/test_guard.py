@@ -151,6 +151,11 @@ def test_rounding_in_the_users_term_is_no_rise_of_their_weight():
     assert guard.weight == 1
 
 
+def test_a_jump_before_the_target_is_met_is_no_reason_to_give_up():
+    outcome = run("β jumps from 1 to 100", "Guard", seed=1)
+    assert outcome["warnings"] == 0 and outcome["margin"] == pytest.approx(0.5, abs=0.12)
+
+
 def test_a_jump_of_the_users_weight_never_reaches_the_model():
     guard, terms = InformationGuard(2.0), []
     for step in range(60):

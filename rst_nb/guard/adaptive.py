@@ -53,6 +53,8 @@ class Progress:
         if value > min(self.best + CLEAR * target, target):
             self.best, self.best_level, self.best_call = value, level, self.calls
             self.gave_up = False
+        elif value < self.best / 2:  # The loss has changed, so the old level says nothing.
+            self.best_level = level
         pushing_too_hard = value >= (1 + CLOSE) * target and level >= SAME_LEVEL
         self.settled = value > (1 - CLOSE) * target and not pushing_too_hard
 
