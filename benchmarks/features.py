@@ -1,9 +1,10 @@
 """Time each feature as a user calls it, on a small and a large input.
 
 python -m benchmarks.features [library] [notebook] [command] [make] [--data-dir DIR] [--out DIR]
+python -m benchmarks.features library notebook --only fit --only sample
 
 The small input is 2,000 Fashion-MNIST images, and the large one is SVHN's training split.
-Each time is the median of three rounds.
+Each time is the median of three rounds. `--only` times some calls again, in the record at --out.
 """
 
 import json
@@ -189,20 +190,27 @@ WAYS: dict[str, Callable[[Path], Timing]] = {
 
 @click.command(help=__doc__)
 @click.argument("ways", nargs=-1, type=click.Choice(list(WAYS)))
+@click.option("--only", multiple=True, type=click.Choice(list(CALLS)))
 @click.option("--data-dir")
 @click.option("--out", type=Path, default="out/benchmarks")
-def main(ways: tuple[str, ...], data_dir: str | None, out: Path) -> None:
+def main(ways: tuple[str, ...], only: tuple[str, ...], data_dir: str | None, out: Path) -> None:
     about = {"format": FORMAT, "hardware": describe(torch.device("cpu")), **software()}
+    for name in set(CALLS) - set(only or CALLS):
+        del CALLS[name]
     for way in ways or WAYS:
-        medians = {}
+        path = out / f"features_{way}.json"
+        record = json.loads(path.read_text()) if only else about | {"seconds": {}}
+        if only:
+            record.setdefault("other_commits", {}).update(dict.fromkeys(only, about["commit"]))
         for size in ["small"] if way == "make" else INPUTS:
             with TemporaryDirectory() as folder:
                 if way != "make":
                     write_input(Path(folder), *INPUTS[size], data_dir)
                 rounds = [dict(WAYS[way](Path(folder))) for _ in range(ROUNDS)]
-            medians[size] = {name: median(each[name] for each in rounds) for name in rounds[0]}
-        text = json.dumps(about | {"seconds": medians}, indent=1) + "\n"
-        write_atomically(path := out / f"features_{way}.json", text.encode())
+            medians = {name: median(each[name] for each in rounds) for name in rounds[0]}
+            record["seconds"].setdefault(size, {}).update(medians)
+        text = json.dumps(record, indent=1) + "\n"
+        write_atomically(path, text.encode())
         click.echo(f"{path}\n{text}")
 
 

@@ -7,7 +7,7 @@ __all__ = ['Container', 'Form', 'checked_numbers', 'check_rows_differ', 'type_of
 
 # %% ../../nbs/library/inputs/10_form.ipynb #30d1d5e0
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -55,6 +55,10 @@ class Form(ABC):
     def restore(self, outputs: Tensor) -> Any:
         "The network's `outputs` in the user's scale, layout and type."
 
+    def restore_parts(self, parts: Iterable[Tensor]) -> Any:
+        "The same, for outputs that come a few rows at a time."
+        return self.restore(torch.cat(list(parts)))
+
 # %% ../../nbs/library/inputs/10_form.ipynb #d5a6709a
 def checked_numbers(x: Values) -> Rows:
     "`x` as an array of finite real numbers, within the limits."
@@ -91,10 +95,10 @@ def in_chunks(convert: Callable[[slice], Tensor], count: int, width: int) -> Ten
 
 
 def in_type(values: Tensor, dtype: str) -> Tensor:
-    "`values` in this `dtype`."
+    "`values` in this `dtype`. They may be overwritten."
     if dtype == "bool":
         return values > 0.5
     if "int" in dtype:
         limits = np.iinfo(dtype)
-        values = values.round().clamp(float(limits.min), float(limits.max))
-    return values.to(getattr(torch, dtype, torch.float64))
+        values = values.round_().clamp_(float(limits.min), float(limits.max))
+    return values.to(getattr(torch, dtype, torch.float64)).contiguous()

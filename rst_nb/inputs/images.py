@@ -10,6 +10,7 @@ __all__ = ['log', 'Channels', 'MOST_CHANNELS', 'LEEWAY', 'STRAY_SHARE', 'FAINTER
 # %% ../../nbs/library/inputs/12_images.ipynb #eece9e62
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BadInput, choose
-from .arrays import Rows, Values
+from .arrays import Rows, Values, chunks
 from rst_nb.inputs.form import (
     Form,
     check_rows_differ,
@@ -125,10 +126,11 @@ class Images(Form):
         return image_inputs(self, checked_numbers(x))
 
     def restore(self, outputs: Tensor) -> Any:
-        def convert(part: slice) -> Tensor:
-            return in_type(self.from_network(outputs[part].cpu()), self.dtype)
+        return self.restore_parts(outputs[p] for p in chunks(len(outputs), math.prod(self.shape)))
 
-        values = in_chunks(convert, len(outputs), math.prod(self.shape))
+    def restore_parts(self, parts: Iterable[Tensor]) -> Any:
+        "Only one part at a time is held as floats, which take four times the room of bytes."
+        values = torch.cat([in_type(self.from_network(part.cpu()), self.dtype) for part in parts])
         return values if self.container == "tensor" else values.numpy()
 
 # %% ../../nbs/library/inputs/12_images.ipynb #3c4c874b
