@@ -133,7 +133,9 @@ def definition(module: str, name: str) -> Definition:
 def signature(module: str, name: str) -> str:
     """How a name is called, with the values of its defaults. Nothing, if users do not call it."""
     source, running = definition(module, name), pkgutil.resolve_name(f"{module}:{name}")
-    if source.is_attribute or name in NOT_CALLED or not source.parameters:
+    source = source.final_target if isinstance(source, griffe.Alias) else source
+    is_called = name not in NOT_CALLED
+    if not (is_called and isinstance(source, griffe.Function | griffe.Class) and source.parameters):
         return ""
     for parameter in inspect.signature(running).parameters.values():
         if isinstance(parameter.default, int | float | str):
