@@ -163,7 +163,8 @@ def test_every_page_is_in_the_sidebar_and_search_finds_one(browser):
         page.goto(base + "paper/theory_checks.html")
         assert page.locator(".katex").count() > 50
         listed = page.eval_on_selector_all("#quarto-sidebar a[href]", "a => a.map(a => a.href)")
-        assert set(PAGES) <= {link.removeprefix(base) or "index.html" for link in listed}
+        named = {f"{link}index.html" if link.endswith("/") else link for link in listed}
+        assert set(PAGES) <= {link.removeprefix(base) for link in named}
         page.locator("#quarto-search input").fill("Helmert")
         expect(page.locator(".aa-Panel")).to_contain_text("Theory checks", timeout=PATIENCE)
 

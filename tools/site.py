@@ -32,7 +32,7 @@ PLUMBING = re.compile(r"def observations|return \{\}$|open_section\(|section\.(p
 RECORD_LINK = re.compile(r"\]\(\.\./\.\./results/(?=[^)]+\.(csv|json)\))")
 HEADING = re.compile(r"# (?P<title>.+)\n*(> (?P<description>.+))?")
 HEADING_LINK = re.compile(r"(\]\((?:[\w./]+\.(?:ipynb|md))?#)([^)\s]+)")
-TABLE_HEADER = re.compile(r"<th>[^<]+")
+TABLE_CELL = re.compile(r"<t[hd]>[^<]+")
 # In a search, the lists of records and the source would bury the guides and the reference.
 UNSEARCHED = ("results/runs", "library/")
 
@@ -44,7 +44,7 @@ def quarto_anchors(text: str) -> str:
 
 def with_breaks(html: str) -> str:
     """A wide table may break a name after an underscore, and a value before its ± and spread."""
-    html = TABLE_HEADER.sub(lambda header: header[0].replace("_", "_<wbr>"), html)
+    html = TABLE_CELL.sub(lambda cell: cell[0].replace("_", "_<wbr>"), html)
     return html.replace("± ", "±&nbsp;")
 
 
