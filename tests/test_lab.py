@@ -145,3 +145,8 @@ def test_the_verdicts_lead_to_a_heading_and_to_a_record(page, address, clone):
     follow(page, "the runs")
     follow(page, "0")  # The first seed's record.
     expect(front(page).locator(".jp-RenderedJSON")).to_contain_text("data_fingerprint")
+
+
+def test_a_page_of_the_reference_opens_rendered(page, address):
+    page.goto(address.replace("walkthrough.ipynb", "reference/guard.md") + "&reset")
+    expect(heading(page, "Guard API")).to_be_visible()

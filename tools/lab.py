@@ -12,6 +12,8 @@ OPTIONS = [
     # Pages link to the records, which lie beside `nbs/`.
     f"--ServerApp.root_dir={ROOT}",
     "--LabApp.default_url=/lab/tree/nbs/walkthrough.ipynb",
+    # These open a Markdown page rendered, and not as its source.
+    f"--LabApp.app_settings_dir={ROOT / 'tools/lab_settings'}",
     "--ContentsManager.pre_save_hook=tools.lab.clean",
     # Root is the usual user in a container. The server still asks for its token, on localhost.
     "--ServerApp.allow_root=True",
