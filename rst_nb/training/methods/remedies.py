@@ -9,6 +9,7 @@ __all__ = ['ramped', 'WarmUp', 'CyclicalAnnealing', 'Floored', 'FreeBits', 'Batc
 
 # %% ../../../nbs/library/training/methods/03_remedies.ipynb #f667ad51
 import math
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated
@@ -184,9 +185,11 @@ class Lagging(Method):
 # %% ../../../nbs/library/training/methods/03_remedies.ipynb #8e602ca5
 def reset(layer: nn.Module) -> None:
     "Draw a layer's own weights afresh. Attention has another name for that."
+    fresh = deepcopy(layer).cpu()  # The processor's generator is the one that a run seeds.
     for name in ("reset_parameters", "_reset_parameters"):
-        if hasattr(layer, name):
-            getattr(layer, name)()
+        if hasattr(fresh, name):
+            getattr(fresh, name)()
+    layer.load_state_dict(fresh.state_dict())
 
 
 @dataclass(frozen=True, kw_only=True)
