@@ -1007,6 +1007,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                       'rst_nb.inputs.arrays.floats': ('library/inputs/arrays.html#floats', 'rst_nb/inputs/arrays.py'),
                                       'rst_nb.inputs.arrays.is_batches': ( 'library/inputs/arrays.html#is_batches',
                                                                            'rst_nb/inputs/arrays.py'),
+                                      'rst_nb.inputs.arrays.joined': ('library/inputs/arrays.html#joined', 'rst_nb/inputs/arrays.py'),
                                       'rst_nb.inputs.arrays.number': ('library/inputs/arrays.html#number', 'rst_nb/inputs/arrays.py'),
                                       'rst_nb.inputs.arrays.number_rows': ( 'library/inputs/arrays.html#number_rows',
                                                                             'rst_nb/inputs/arrays.py'),

@@ -18,7 +18,7 @@ import torch
 from torch import Generator, Tensor
 
 from .subject import rows_in_memory
-from ..inputs.arrays import Matrix, chunks, floats
+from ..inputs.arrays import Matrix, chunks, floats, joined
 
 Features = Callable[[Tensor], Tensor]  # Of row numbers
 Prediction = Callable[[Tensor], Tensor]  # From features
@@ -68,7 +68,7 @@ def fit_features(matrix: Matrix, rows: Tensor, count_tokens: bool = True) -> Fea
 
 def in_chunks(function: Features, rows: Tensor, width: int) -> Tensor:
     "Apply `function` to `rows` whose inputs have `width` values, a chunk at a time."
-    return torch.cat([function(rows[chunk]) for chunk in chunks(len(rows), width)])
+    return joined((function(rows[chunk]) for chunk in chunks(len(rows), width)), len(rows))
 
 # %% ../../nbs/library/audit/03_regression.ipynb #55940a44
 def principal_directions(points: Tensor, count: int, noise: Tensor | None = None) -> Tensor:

@@ -146,9 +146,10 @@ def given_view(teacher: Callable[[Tensor], Array] | Rows, x: Matrix | None) -> T
     def teach(rows: Tensor) -> Tensor:
         batch = floats(x, rows.numpy())
         batch = batch if weight is None else batch.to(weight)
-        return distributions(as_the_caller_would(teacher, batch)).cpu()
+        taught = distributions(as_the_caller_would(teacher, batch))
+        if len(taught) != len(batch):
+            raise BadInput("The teacher must return one row for each input.")
+        return taught.cpu()
 
     rows = in_chunks(teach, torch.arange(x.shape[0]), math.prod(x.shape[1:]))
-    if len(rows) != x.shape[0]:
-        raise BadInput("The teacher must return one row for each input.")
     return TestedView("teacher", rows)

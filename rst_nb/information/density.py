@@ -36,6 +36,7 @@ from rst_nb.information.candidates import (
 )
 from .pairwise import log_sum_exp
 from .posterior import Categorical, Gaussian, Posterior, pool
+from ..inputs.arrays import joined
 from ..placement import ignores_default_device
 
 # %% ../../nbs/library/information/06_density.ipynb #b2d82498
@@ -295,8 +296,8 @@ def own_posteriors(q: Gaussian, codes: Codes) -> Density:
     kernels = q.relative_to(standard)[:: math.ceil(len(q) / MOST_KERNELS)]
 
     def density(z: Tensor, classes: Tensor) -> Tensor:
-        sums = [log_sum_exp(kernels.log_probs(part)) for part in z.split(POINTS_AT_ONCE)]
-        return torch.cat(sums) - math.log(len(kernels))
+        sums = (log_sum_exp(kernels.log_probs(part)) for part in z.split(POINTS_AT_ONCE))
+        return joined(sums, len(z)) - math.log(len(kernels))
 
     return density
 

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['Values', 'Rows', 'Matrix', 'MIN_ROWS', 'MAX_ROWS', 'MAX_WIDTH', 'MAX_BYTES', 'MIN_GROUPS', 'OF_THE_DATA',
-           'check_size', 'chunks', 'is_batches', 'as_array', 'as_numbers', 'number', 'number_rows', 'as_column',
-           'text_counts', 'one_hot', 'as_matrix', 'floats', 'check_no_row_numbers']
+           'check_size', 'chunks', 'joined', 'is_batches', 'as_array', 'as_numbers', 'number', 'number_rows',
+           'as_column', 'text_counts', 'one_hot', 'as_matrix', 'floats', 'check_no_row_numbers']
 
 # %% ../../nbs/library/inputs/01_arrays.ipynb #0856a227
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,18 @@ def chunks(count: int, width: int) -> Iterator[slice]:
     "Slices that cover `count` rows, about a million values at a time."
     step = max(1, 2**20 // width)
     return (slice(start, start + step) for start in range(0, count, step))
+
+# %% ../../nbs/library/inputs/01_arrays.ipynb #8c3a8311
+def joined(parts: Iterable[Tensor], count: int) -> Tensor:
+    "`torch.cat` of `parts`, which have `count` rows in all, holding one part at a time."
+    whole, filled = None, 0
+    for part in parts:
+        if whole is None:
+            whole = part.new_empty(count, *part.shape[1:])
+        whole.narrow(0, filled, len(part)).copy_(part)
+        filled += len(part)
+    assert whole is not None and filled == count
+    return whole
 
 # %% ../../nbs/library/inputs/01_arrays.ipynb #65816a46
 def is_batches(values: Values) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BadInput
-from .arrays import Rows, Values, as_numbers, check_size, chunks
+from .arrays import Rows, Values, as_numbers, check_size, chunks, joined
 
 # %% ../../nbs/library/inputs/10_form.ipynb #df60f154
 Container = Literal["array", "tensor", "frame", "folder"]
@@ -84,14 +84,7 @@ def type_of(x: Values, values: Rows) -> tuple[str, Container]:
 # %% ../../nbs/library/inputs/10_form.ipynb #b755b6a5
 def in_chunks(convert: Callable[[slice], Tensor], count: int, width: int) -> Tensor:
     "What `convert` makes of each slice of `count` rows, in one contiguous tensor."
-    whole = None
-    for part in chunks(count, width):
-        rows = convert(part)
-        if whole is None:
-            whole = rows.new_empty(count, *rows.shape[1:])
-        whole[part] = rows
-    assert whole is not None
-    return whole
+    return joined(map(convert, chunks(count, width)), count)
 
 
 def in_type(values: Tensor, dtype: str) -> Tensor:

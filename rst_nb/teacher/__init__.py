@@ -21,6 +21,7 @@ from tqdm import tqdm
 from ..certificate import Array, check_teacher
 from ..errors import BadInput, Checked, Count, Index, Positive, Share, as_stored
 from ..files import load_tensors, save_tensors
+from ..inputs.arrays import joined
 from ..placement import as_the_caller_would, ignores_default_device
 from .mixture import EM_STEPS, Covariance, fit_mixture, log_joint
 from ..views import smooth
@@ -106,13 +107,14 @@ def soften(log_joint: Tensor, spec: TeacherSpec) -> Tensor:
 
 def project(inputs: Tensor, centre: Tensor, matrix: Tensor, features: Features | None) -> Tensor:
     "The points on which the mixture lives."
-    parts = []
-    for chunk in inputs.split(CHUNK):
+
+    def projected(chunk: Tensor) -> Tensor:
         rows = flatten(chunk, features).to(centre)
         if rows.shape[1] != len(centre):
             raise BadInput(f"The teacher takes {len(centre)} values a row, not {rows.shape[1]}.")
-        parts.append((rows - centre) @ matrix)
-    return torch.cat(parts)
+        return (rows - centre) @ matrix
+
+    return joined(map(projected, inputs.split(CHUNK)), len(inputs))
 
 # %% ../../nbs/library/teacher/00_index.ipynb #2b60600c
 @torch.no_grad()
@@ -125,7 +127,7 @@ def fit_tensors(
     layout = "Fitting the teacher: {desc} [{elapsed}]"
     with tqdm(desc="projection", bar_format=layout, leave=False, disable=not progress) as line:
         if features is not None:
-            data = torch.cat([flatten(chunk, features) for chunk in data.split(CHUNK)])
+            data = joined((flatten(chunk, features) for chunk in data.split(CHUNK)), len(data))
         centre, matrix = fit_projection(data.detach(), spec)
         line.set_description_str("k-means")
         points, steps = project(data, centre, matrix, None), count(1)
@@ -170,11 +172,14 @@ class Clustering(nn.Module):
     @ignores_default_device
     def residual(self, inputs: Array) -> Tensor:
         "The squared error of rebuilding each input from its projection."
-        inverse, errors = torch.linalg.pinv(self.matrix), []
-        for chunk in torch.as_tensor(inputs).split(CHUNK):
+        inverse = torch.linalg.pinv(self.matrix)
+
+        def errors(chunk: Tensor) -> Tensor:
             rows = flatten(chunk, self.features).to(self.centre) - self.centre
-            errors.append((rows - rows @ self.matrix @ inverse).square().sum(1))
-        return torch.cat(errors)
+            missed: Tensor = rows - rows @ self.matrix @ inverse
+            return missed.square().sum(1)
+
+        return joined(map(errors, torch.as_tensor(inputs).split(CHUNK)), len(inputs))
 
 # %% ../../nbs/library/teacher/00_index.ipynb #4e4b93ee
 class Teacher(Clustering):

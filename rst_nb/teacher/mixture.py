@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BadInput
+from ..inputs.arrays import joined
 from ..placement import ignores_default_device
 
 Covariance = Literal["full", "spherical"]
@@ -82,8 +83,8 @@ CHUNK = 2048
 
 def log_joint(coefficients: Tensor, points: Tensor) -> Tensor:
     "Apply a mixture's `coefficients` to each row of `points`."
-    chunks = points.split(CHUNK)
-    return torch.cat([(coefficients @ quadratic_features(c.to(coefficients))).T for c in chunks])
+    features = (quadratic_features(chunk.to(coefficients)) for chunk in points.split(CHUNK))
+    return joined(((coefficients @ each).T for each in features), len(points))
 
 # %% ../../nbs/library/teacher/01_mixture.ipynb #74a30082
 RIDGE = 1e-6
