@@ -61,7 +61,7 @@ def beside_the_paper(tables: Tables, kept: Records) -> pd.DataFrame:
     for table, runs in tables.items():
         observations += observe_metrics(table, filter(None, map(kept.find, runs)))
     compared = compare(summarise(observations, "paper")).dropna(subset="mean")
-    return compared[[*IDS, "paper_mean", "paper_seeds", "mean", "seeds", "agrees"]]
+    return compared[[*IDS, "paper_mean", "paper_seeds", "mean", "seeds", "agrees", "close"]]
 
 
 def values() -> pd.DataFrame:

@@ -38,9 +38,10 @@ def compare(tables: pd.DataFrame) -> pd.DataFrame:
             rows["split"] == "train", rows[f"train_{column}"], rows[f"test_{column}"]
         )
     spread = rows[["paper_std", "std"]].pow(2).sum(axis=1) ** 0.5
-    allowed = [DEVIATIONS * spread, SHARE * rows["paper_mean"].abs(), rows["metric"].map(FLOORS)]
+    allowed = np.fmax(SHARE * rows["paper_mean"].abs(), rows["metric"].map(FLOORS))
     difference = (rows["mean"] - rows["paper_mean"]).abs()
-    rows["agrees"] = difference <= pd.concat(allowed, axis=1).max(axis=1)
+    rows["close"] = difference <= allowed
+    rows["agrees"] = rows["close"] | (difference <= DEVIATIONS * spread)
     rows["complete"] = rows["seeds"].fillna(0) >= rows["paper_seeds"].fillna(1)
     return rows
 
@@ -175,7 +176,7 @@ def prevents_a_constant(means: pd.DataFrame) -> object:
 
 PREVENTION = Claim(
     "Section 7.4",
-    "Where a plain VAE collapses, RST keeps the encoder's mean from being constant",
+    "RST prevents a constant mean, even at a KL weight that collapses a plain VAE",
     "table == 'image_remedies' and method in ['vae', 'rst_paper_teacher']",
     prevents_a_constant,
     ("margin", "kl"),
