@@ -30,7 +30,6 @@ website:
         contents:
           - results/verdicts.ipynb
           - results/misses.ipynb
-          - results/prediction.ipynb
           - guides/assumptions.md
           - results/modes.md
           - results/runs.ipynb

@@ -7,7 +7,6 @@ import string
 import subprocess
 from collections import Counter
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from statistics import mean
 
@@ -16,10 +15,10 @@ import pandas as pd
 import pytest
 
 from rst_nb.config import PROFILES, identity
-from rst_nb.paper.calibration import FEWER_COMPONENTS, TEACHERS
+from rst_nb.paper.calibration import FEWER_COMPONENTS, TEACHERS, calibrated
 from rst_nb.paper.claims import EXPERIMENTS, compare, evidence, headline
 from rst_nb.paper.names import readable
-from rst_nb.paper.sections import remedies, teacher_search
+from rst_nb.paper.sections import controls, main_tables, remedies, stress_test, teacher_search
 from rst_nb.paper.statements import judge_mathematics
 from rst_nb.paper.tables import as_latex, paper_results
 from rst_nb.records import read_record
@@ -27,10 +26,11 @@ from rst_nb.report import open_section
 from rst_nb.reproduce import SECTIONS, configs_of
 from rst_nb.runs.store import Store
 from rst_nb.teacher.search import best_match
-from tools import predict, tune_remedies
+from tools import tune_remedies
 
 ROOT = Path(__file__).parent.parent
 TABLES = pd.read_csv(ROOT / "results/tables.csv")
+LARGE_TABLES = ["table_8", "table_9", "table_10", "table_11"]
 RESULTS = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
 
 
@@ -59,15 +59,15 @@ def test_the_calibrated_teachers_are_those_that_the_search_chose():
     assert list(TEACHERS) == teacher_search.DATASETS
 
 
-def test_the_prediction_has_the_papers_seeds_and_only_planned_records():
-    stated = predict.as_stated()
-    seeds = Counter((t, run.dataset, run.method_id) for t, runs in stated.items() for run in runs)
-    paper = paper_results().query("table in @predict.TABLES")
+def test_tables_8_to_11_have_the_papers_seeds_and_the_calibrated_settings():
+    groups = {}
+    for section in (main_tables, stress_test, controls):
+        groups |= section.runs(PROFILES["paper"])
+    runs = [(table, run) for table in LARGE_TABLES for run in groups[table]]
+    seeds = Counter((table, run.dataset, run.method_id) for table, run in runs)
+    paper = paper_results().query("table in @LARGE_TABLES")
     assert seeds == paper.groupby(["table", "dataset", "method"]).seeds.max().to_dict()
-    planned = [*chain(*stated.values(), *predict.other_readings().values())]
-    kept = [read_record(path).config for path in predict.KEPT.folder.glob("records/*.json")]
-    assert len(set(planned)) == len(planned) and set(kept) <= set(planned)
-    assert predict.VALUES.read_text("utf-8") == predict.values_as_csv(), "run: make figures"
+    assert all(run == calibrated(run) for _, run in runs)
 
 
 def test_the_remedies_settings_are_those_that_their_tuning_chose(monkeypatch):
@@ -121,7 +121,11 @@ def test_the_tables_and_the_sections_pages_follow_from_the_records(tmp_path):
 
 def test_every_figure_of_the_paper_has_a_row_with_its_seeds(compared):
     assert len(compared) == len(paper_results()) and compared["mean"].notna().all()
-    assert compared["complete"].all()
+    records = map(read_record, ROOT.glob("results/records/*.json"))
+    diverged = Counter((r.config.dataset, r.config.method_id) for r in records if r.status != "ok")
+    short = compared[~compared["complete"]]
+    lacking = {(r.dataset, r.method, r.paper_seeds - r.seeds) for r in short.itertuples()}
+    assert lacking == {(*row, count) for row, count in diverged.items()}
 
 
 def test_the_main_margins_follow_from_the_records_read_without_the_package(compared):

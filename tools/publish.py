@@ -6,7 +6,6 @@ and the README are always rebuilt whole.
 
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +16,14 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 
+from rst_nb.config import PROFILES
 from rst_nb.errors import choose
 from rst_nb.paper.claims import headline
 from rst_nb.paper.statements import judge_mathematics
-from rst_nb.report import open_section
-from rst_nb.reproduce import SECTIONS, execute_notebook, notebook
+from rst_nb.report import open_section, stored
+from rst_nb.reproduce import SECTIONS, configs_of, execute_notebook, execute_sections, notebook
+from rst_nb.runs.store import Store
 from rst_nb.runs.workers import default_jobs
-from tools import predict
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "nbs/index.ipynb", ROOT / "nbs/paper/architecture.ipynb"]
@@ -50,11 +50,10 @@ def write_tables(out: Path) -> None:
 
 def execute(paths: Sequence[Path], out: Path) -> None:
     """Execute the sections among these pages, and then those that read across the sections."""
-    if sections := [path.stem for path in paths if path.stem in SECTIONS]:
-        command = ["reproduce", *sections, "--profile", "paper", "--no-train", "--out", str(out)]
-        subprocess.run(
-            [Path(sys.executable).with_name("rst"), *command], check=True, stdout=subprocess.PIPE
-        )
+    sections, profile = [path.stem for path in paths if path.stem in SECTIONS], PROFILES["paper"]
+    outcome = stored(configs_of(sections, profile), Store(out), None)
+    if failures := execute_sections(sections, profile, out, outcome, None):
+        sys.exit("\n".join(failures))
     others = [path for path in paths if path in PAGES]
     with ThreadPoolExecutor(default_jobs("cpu")) as threads:
         done = threads.map(partial(execute_notebook, parameters={"out": str(out)}), others)
@@ -69,7 +68,6 @@ def main(names: Sequence[str]) -> None:
     shutil.rmtree(out := ROOT / "out/published", ignore_errors=True)
     shutil.copytree(ROOT / "results/records", out / "records")
     write_tables(out)
-    predict.VALUES.write_text(predict.values_as_csv(), "utf-8")
     execute(paths, out)
     for name, folder in {"figures": ROOT / "figures", "latex": ROOT / "results/latex"}.items():
         for pattern in [f"{page}_*" for page in names] or ["*"]:

@@ -12,6 +12,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ...config import Profile
+from ..calibration import table_runs
 from ..plots import draw_curves, of_first_dataset
 from .main_tables import CIFAR
 from ..tables import Observation, observe_metrics
@@ -39,8 +40,8 @@ def runs(profile: Profile) -> Groups:
         subset | {"features": name} for name in ("pixels", profile.size("dinov2_small", "edges"))
     ]
     return {
-        "table_11": profile.runs(CIFAR, SCHEDULES + TEACHERS, seeds=3),
-        "reference": profile.runs(CIFAR, ["rst"], seeds=3),
+        "table_11": table_runs(profile, CIFAR, SCHEDULES + TEACHERS, seeds=3),
+        "reference": table_runs(profile, CIFAR, ["rst"], seeds=3),
         "mnist": profile.short("mnist", ["vae", "rst"]),
         "teachers": [profile.short("cifar10", ["rst"], **each)[0] for each in variations(profile)],
         "features": [profile.short("cifar10", ["rst"], **each)[0] for each in features],

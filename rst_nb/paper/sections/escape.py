@@ -10,6 +10,7 @@ __all__ = ['runs', 'last_steps', 'gradient_ratios', 'weight_of', 'observations',
 from matplotlib.figure import Figure
 
 from ...config import Profile
+from ..calibration import table_runs
 from ..plots import draw_curves, label
 from ..tables import Observation, observe, observe_metrics
 from ...plots import BLUE, legend, panels
@@ -30,11 +31,11 @@ def runs(profile: Profile) -> Groups:
     weights = (0.2, 1, 2, 5, 20)
     return {
         "table_7": [
-            *profile.runs(datasets, ["escape"], 1, **short),
-            *profile.runs(["cifar10"], ["escape_free_codes"], 1, **short, **free),
-            *profile.runs(["cifar10"], ["escape_dead_network"], 1, **short),
+            *table_runs(profile, datasets, ["escape"], 1, **short),
+            *table_runs(profile, ["cifar10"], ["escape_free_codes"], 1, **short, **free),
+            *table_runs(profile, ["cifar10"], ["escape_dead_network"], 1, **short),
         ],
-        "gradients": profile.runs(["cifar10"], ["rst"], 3, **early),
+        "gradients": table_runs(profile, ["cifar10"], ["rst"], 3, **early),
         "sweep": [profile.short("cifar10", ["rst"], alignment_weight=w)[0] for w in weights],
     }
 

@@ -9,21 +9,26 @@ __all__ = ['runs', 'observations', 'curves_figure']
 from matplotlib.figure import Figure
 
 from ...config import Profile
+from ..calibration import table_runs
 from ..plots import draw_curves, of_first_dataset
-from .main_tables import CIFAR, COMPACT
+from .main_tables import CIFAR, COMPACT, NULLSPACE
 from ..tables import Observation, observe_metrics
 from ...plots import legend, panels
 from ...report import Groups, Section
 
 # %% ../../../nbs/paper/stress_test.ipynb #2831ed64
 def runs(profile: Profile) -> Groups:
-    "Four methods on both CIFAR sets, at KL weight 4."
-    return {"table_10": profile.runs(CIFAR, COMPACT, seeds=3, kl_weight=4)}
+    "Four methods on both CIFAR sets at KL weight 4, and the other rule for α*."
+    other_rule = table_runs(profile, ["cifar10"], [NULLSPACE], profile.size(3, 1), kl_weight=4)
+    return {
+        "table_10": table_runs(profile, CIFAR, COMPACT, seeds=3, kl_weight=4),
+        "relative_scale_stress": [run.changed(path_margin_is_relative=True) for run in other_rule],
+    }
 
 # %% ../../../nbs/paper/stress_test.ipynb #9b98c80d
 def observations(section: Section) -> list[Observation]:
     "This section's rows of `tables.csv`."
-    return observe_metrics("table_10", section["table_10"])
+    return [row for group in section.groups for row in observe_metrics(group, section[group])]
 
 # %% ../../../nbs/paper/stress_test.ipynb #23289d0c
 def curves_figure(section: Section) -> Figure:

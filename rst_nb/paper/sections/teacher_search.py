@@ -14,6 +14,7 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from ...config import Profile
+from ..calibration import fewer_components, table_teacher
 from ..names import readable
 from ..plots import label
 from ..tables import Observation, observe, observe_metrics, paper_results
@@ -28,13 +29,17 @@ DATASETS = ["cifar10", "cifar100", "fashion_mnist", "svhn", "tiny_imagenet200"]
 
 
 def runs(profile: Profile) -> Groups:
-    "Table 1's teachers, two more for Fashion-MNIST, and the mixtures of the search."
-    fewer = replace(profile.teacher, components=profile.size(10, 4))
-    starts = profile.teachers(DATASETS) + profile.teachers(["fashion_mnist"], teacher=fewer)
+    "The mixtures of the search, and the teachers that it chose."
+    fewer = fewer_components(profile)
+    smaller = replace(profile.teacher, components=fewer.components)
+    starts = profile.teachers(DATASETS) + profile.teachers(["fashion_mnist"], teacher=smaller)
+    chosen = [
+        replace(each, teacher=table_teacher(profile, each.dataset))
+        for each in profile.teachers(DATASETS, measurements=("path_curve", "members"))
+    ]
     return {
-        "table_1": profile.teachers(DATASETS, measurements=("path_curve", "members")),
+        "table_1": chosen,
         "fewer": profile.teachers(["fashion_mnist"], teacher=fewer),
-        "sharper": profile.teachers(["fashion_mnist"], teacher=replace(fewer, smoothing=0.05)),
         "search": [
             replace(each, teacher=replace(each.teacher, dimensions=size), measurements=("search",))
             for each in starts
@@ -72,7 +77,6 @@ def observations(section: Section) -> list[Observation]:
     "This section's rows of `tables.csv`."
     found = observe_metrics("table_1", section["table_1"])
     found += observe_metrics("fewer_components", section["fewer"])
-    found += observe_metrics("fewer_and_sharper", section["sharper"])
     for record in section["table_1"]:
         if record.config.dataset == section.profile.dataset("tiny_imagenet200"):
             scale = {"alpha_star": record.train["alpha_star_relative"]}
@@ -110,10 +114,10 @@ def ranking(section: Section) -> pd.DataFrame:
     "CIFAR-10's candidates, best first, with the part that a few of them play."
     measured = searched(section, "cifar10", section.profile.teacher.components)
     measured.sort(key=Candidate.score, reverse=True)
-    roles = {section.profile.teacher: "Used in our tables"}
+    roles = {section.profile.teacher: "The library's default"}
     if measured:
         roles[measured[0].spec] = "Best score"
-        roles[best_match(measured, *table_1("cifar10")).spec] = "Best match of table 1"
+        roles[best_match(measured, *table_1("cifar10")).spec] = "Best match: used in our tables"
     terms = ["information", "energy", "cost", "balance", "fit", "instability"]
     rows = [
         {"Candidate": readable(describe(c.spec)), "score": c.score(), **vars(c), **vars(c.spec)}
