@@ -196,7 +196,7 @@ class Teacher(Clustering):
     ) -> Self:
         """Fit a teacher to `inputs` (N, ...), or to what `features` makes of each batch of them.
 
-        The default `spec` is that of the paper's tables. Raises `BadInput` if the inputs hold NaN,
+        The default `spec` has the paper's 50 clusters. Raises `BadInput` if the inputs hold NaN,
         are all the same, or are fewer than the clusters. `progress` shows how far it is.
 
         >>> Teacher.fit(x_train, TeacherSpec(components=10))(x_test).shape  # (len(x_test), 10)
