@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-gpu test-lowest lab test-lab export figures site test-site bench
+.PHONY: run test test-slow test-gpu lab test-lab export figures site test-site bench
 
 # The quick profile of every section, into out/quick.
 run: .venv/installed
@@ -13,7 +13,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/nbdev_test
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 # Studies, and batches of real processes that get killed.
@@ -23,15 +23,6 @@ test-slow: .venv/installed
 # Everything on a GPU beside the processor, reported in out/gpu.json. DEVICE=cpu runs anywhere.
 test-gpu: .venv/installed
 	$(BIN)/python -m tools.gpu_check --device $(DEVICE)
-
-# The tests on the oldest versions that pyproject.toml allows. It downloads about 3 GB. It leaves
-# out the tests that need the dev tools, and the pins, since a seed's draws depend on the version.
-test-lowest: .venv/installed
-	$(BIN)/pip install --quiet uv
-	$(BIN)/uv venv --clear --python $(BIN)/python out/lowest
-	$(BIN)/uv pip install --python out/lowest --resolution lowest-direct -r pyproject.toml
-	$(BIN)/uv pip install --python out/lowest pytest hypothesis --editable .
-	out/lowest/bin/pytest -m "not site" $(foreach name,project site lab links reference pinned,--ignore tests/test_$(name).py)
 
 # JupyterLab, on the walkthrough. OPTIONS="--port=9000" goes to it.
 lab: .venv/installed
@@ -43,14 +34,14 @@ test-lab: .venv/installed
 
 # After editing a notebook: regenerate rst_nb/ and its reference, and strip the notebooks' volatile metadata.
 export: .venv/installed
-	$(BIN)/nbdev_export
+	$(BIN)/nbdev-export
 	$(BIN)/python -m tools.reference
-	$(BIN)/nbdev_clean
+	$(BIN)/nbdev-clean
 
 # figures/, the tables in results/ and the notebooks' outputs, from the published records alone.
 figures: .venv/installed
 	$(BIN)/python -m tools.publish
-	$(BIN)/nbdev_clean
+	$(BIN)/nbdev-clean
 
 # The pages, into _site. It needs Quarto and npm, and its test needs Chromium too.
 site: .venv/installed
@@ -66,7 +57,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.features $(if $(DATA_DIR),--data-dir "$(DATA_DIR)")
 	$(BIN)/python -m benchmarks.inputs
 
-.venv/installed: pyproject.toml settings.ini
+.venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@

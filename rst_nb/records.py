@@ -93,7 +93,7 @@ def read_record(path: Path) -> Record:
 def commit() -> str | None:
     "The commit of the running code, where it is known."
     root = Path(rst_nb.__file__).parent.parent
-    if not ((root / ".git").exists() and (root / "settings.ini").exists()):
+    if not ((root / ".git").exists() and (root / "nbs/library").exists()):
         origin = json.loads(distribution("rst-nb").read_text("direct_url.json") or "{}")
         return origin.get("vcs_info", {}).get("commit_id") or None
 

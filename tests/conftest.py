@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
 
 from rst_nb.config import PROFILES
 from rst_nb.teacher import Teacher
@@ -74,8 +75,6 @@ def float32(monkeypatch):
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright  # `make test-lowest` has no Playwright.
-
     paths = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
     if not (path := next(paths, None)):
         pytest.fail("These tests need Chromium or Chrome on the PATH.")

@@ -28,8 +28,10 @@ def sources(root):
 
 def test_the_package_is_what_the_notebooks_export(tmp_path):
     shutil.copytree(ROOT / "nbs", tmp_path / "nbs", ignore=shutil.ignore_patterns(".*"))
-    shutil.copy(ROOT / "settings.ini", tmp_path)
-    subprocess.run([BIN / "nbdev_export"], cwd=tmp_path, check=True)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    (tmp_path / "rst_nb").mkdir()
+    shutil.copy(ROOT / "rst_nb/__init__.py", tmp_path / "rst_nb")  # It holds the version.
+    subprocess.run([BIN / "nbdev-export"], cwd=tmp_path, check=True)
     assert sources(tmp_path) == sources(ROOT), "run: make export"
 
 

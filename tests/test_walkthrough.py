@@ -1,4 +1,4 @@
-"""The walkthrough with other settings. `nbdev_test` runs it with its own."""
+"""The walkthrough with other settings. `nbdev-test` runs it with its own."""
 
 import re
 import subprocess

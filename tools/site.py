@@ -1,6 +1,6 @@
 """Build `_site` from the notebooks' stored outputs. Nothing is executed.
 
-`nbdev_docs` would hide the exported cells, which are what a reader here comes for. So Quarto gets a
+`nbdev-docs` would hide the exported cells, which are what a reader here comes for. So Quarto gets a
 copy of `nbs/` without the directives, in which each section of the paper has its result first.
 """
 
@@ -19,7 +19,7 @@ from rst_nb.reproduce import SECTIONS
 
 ROOT = Path(__file__).parent.parent
 WORK, SITE = ROOT / "_proc", ROOT / "_site"
-KATEX = "katex@0.16.22"
+KATEX = "katex@0.19.16"
 PROGRAMS = {
     "quarto": "Install it from https://quarto.org/docs/get-started/, or with\n"
     "`conda install -c conda-forge quarto` and then activate that environment.",

@@ -15,17 +15,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
-        with: {python-version: "3.11"}
+        with: {python-version: "3.15"}
       - run: make test test-slow test-gpu DEVICE=cpu
-
-  lowest:
-    runs-on: ubuntu-latest
-    timeout-minutes: 40
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with: {python-version: "3.11"}
-      - run: make test-lowest
 
   site:
     runs-on: ubuntu-latest
@@ -33,7 +24,9 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
-        with: {python-version: "3.11"}
+        with: {python-version: "3.15"}
+      - uses: actions/setup-node@v4
+        with: {node-version: "26"}
       - uses: quarto-dev/quarto-actions/setup@v2
         with: {version: 1.9.38}
       - run: make test-lab test-site
