@@ -8,10 +8,13 @@ __all__ = ['Reading', 'ROWS_TO_READ', 'FIRST_STEPS', 'READ_EVERY', 'READ_HEALTHY
 
 # %% ../nbs/library/20_monitor.ipynb #93fdc9c7
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+lazy from matplotlib import pyplot
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure, SubFigure
+lazy from matplotlib.ticker import MaxNLocator
 
 from .diagnostics import ACTIVE
 from .errors import BadInput, at_least, warn_user
@@ -26,10 +29,7 @@ from rst_nb.information.recent import (
     rows_in_time,
 )
 from .placement import ignores_default_device
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure, SubFigure
+lazy from .plots import BLUE, GREY, ORANGE
 
 Reading = dict[str, float]
 
@@ -68,12 +68,8 @@ def has_collapsed(information: Sequence[float], steps: float, min_nats: float) -
     return max(before) > 10 * min_nats or (steps >= FIRST_STEPS and not rising)
 
 # %% ../nbs/library/20_monitor.ipynb #61278d25
-def plot_readings(readings: Sequence[Reading], axes: "Axes") -> None:
+def plot_readings(readings: Sequence[Reading], axes: Axes) -> None:
     "Information and KL against each reading's `step`, and the live dimensions on a second scale."
-    from matplotlib.ticker import MaxNLocator
-
-    from rst_nb.plots import BLUE, GREY, ORANGE
-
     steps = [reading.get("step", number) for number, reading in enumerate(readings)]
     curves = {key: [reading[key] for reading in readings] for key in readings[0]}
     counts = axes.twinx()
@@ -188,11 +184,9 @@ class Monitor:
         self.recent = Recent(self.rows)
 
     def plot(
-        self, val: Reading | Sequence[Reading] | None = None, ax: "Axes | None" = None
-    ) -> tuple["Figure | SubFigure", "Axes"]:
+        self, val: Reading | Sequence[Reading] | None = None, ax: Axes | None = None
+    ) -> tuple[Figure | SubFigure, Axes]:
         "Draw on `ax` the `history`, or a `val`: what `compute` returned, or a list of that."
-        from matplotlib import pyplot
-
         if val is None:
             if self.recent.rows or not self.history:
                 self.compute()

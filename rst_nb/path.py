@@ -8,6 +8,7 @@ __all__ = ['energy', 'code_cost', 'path_margin', 'alpha_star', 'path_residual']
 # %% ../nbs/library/03_path.ipynb #8075eb1c
 import torch
 from torch import Tensor
+lazy from scipy.optimize import brentq
 
 from .certificate import Array, check_teacher, distributions, information
 from .errors import BadInput
@@ -54,8 +55,6 @@ def alpha_star(teacher: Array, margin: float = 0.1, *, relative: bool = False) -
 
     >>> code = alpha_star(teacher_rows, 0.1) * witness.analytic_code(teacher_rows)
     """
-    from scipy.optimize import brentq
-
     rows = check_teacher(teacher)
     log_rows, log_mean, baseline = rows.log(), rows.mean(0).log(), information(rows)
     target = margin * baseline if relative else margin

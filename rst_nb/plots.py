@@ -15,6 +15,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
+lazy from IPython import display
 
 # %% ../nbs/library/12_plots.ipynb #279d34e8
 PALETTE = sns.color_palette("colorblind").as_hex()
@@ -73,7 +74,5 @@ def as_pdf(figure: Figure) -> bytes:
 # %% ../nbs/library/12_plots.ipynb #a230d9bf
 def show(figure: Figure | bytes) -> None:
     "Display a figure, or its PNG, in a notebook at 100 pixels an inch."
-    from IPython import display
-
     png = figure if isinstance(figure, bytes) else as_png(figure)
     display.display(display.Image(png, retina=True))

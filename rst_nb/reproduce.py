@@ -20,6 +20,8 @@ from uuid import uuid4
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from tqdm import tqdm
+lazy import papermill
+lazy from nbclient.exceptions import DeadKernelError
 
 import rst_nb
 from .config import Config, Profile
@@ -99,9 +101,6 @@ class OwnKernel(AsyncKernelManager):
 # %% ../nbs/library/41_reproduce.ipynb #e478ad38
 def execute_notebook(path: Path, parameters: dict[str, Any]) -> str | None:
     "Run one notebook through papermill. If it fails, return a line that says so."
-    import papermill
-    from nbclient.exceptions import DeadKernelError
-
     kept = Path(parameters["out"], "notebooks", path.name)
     with TemporaryDirectory() as folder:
         executed, failure = Path(folder, kept.name), None

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+lazy from scipy import fft, linalg
 
 from .certificate import Array, distributions
 from .errors import BadInput, at_least, choose
@@ -22,8 +23,6 @@ Basis = Literal["helmert", "cosine"]
 
 def simplex_vertices(components: int, basis: Basis = "helmert") -> Tensor:
     "The vertices of a regular simplex: `components` rows of `components - 1` coordinates."
-    from scipy import fft, linalg
-
     cosines = fft.dct(np.eye(components), norm="ortho", axis=0)[1:]
     rows = choose({"helmert": linalg.helmert(components), "cosine": cosines}, basis, "basis")
     return torch.from_numpy(rows).T.contiguous() * math.sqrt(components / (components - 1))

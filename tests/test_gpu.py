@@ -26,7 +26,7 @@ from rst_nb.training.models.text import Lstm
 from rst_nb.witness import Witness
 from tools.gpu_check import NETWORKS, audits, example, fit_network
 
-KNOWN_TORCH = "2.14."
+KNOWN_TORCH = "2.16."
 STEPS = 6  # Three plain steps, a capture, and replays
 CALLS = 55  # A guard reviews its state after 50.
 X = torch.randn(200, 12, generator=torch.Generator().manual_seed(0))

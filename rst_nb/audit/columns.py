@@ -80,7 +80,7 @@ def as_table_of_numbers(frame: pd.DataFrame, is_latent: bool) -> Rows:
             raise BadInput(f"{title(name)} holds {str(example.iloc[0])[:40]!r}, not a number")
     values = frame.to_numpy(float, na_value=np.nan)
     if not (finite := np.isfinite(values)).all():
-        row, column = np.argwhere(~finite)[0]
+        row, column = np.argwhere(~finite)[0].tolist()
         place = f"{frame.index.name} {frame.index[row]}, {title(frame.columns[column])}"
         raise BadInput(
             f"{place} is {'empty (NaN)' if np.isnan(values[row, column]) else 'infinite'}"

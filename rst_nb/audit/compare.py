@@ -10,16 +10,15 @@ __all__ = ['Reports', 'row_of', 'compare', 'format_value', 'comparison_text', 'p
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas as pd
+lazy from matplotlib.figure import Figure
 
 from .page import BLUE, as_page, embedded, plain_axes
 from .report import Report, report_suffix
 from ..errors import BadInput
 from ..files import write_atomically
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
 
 Reports = Mapping[Any, Report]
 
@@ -37,15 +36,13 @@ def row_of(report: Report) -> dict[str, Any]:
     }
 
 
-def compare(reports: Reports) -> "pd.DataFrame":
+def compare(reports: Reports) -> pd.DataFrame:
     """A data frame with a row for each of the named `reports`.
 
     A column that no report measured is left out. A report on several layers gives its weakest.
 
     >>> compare({"β = 1": audit(mu_1, logvar_1), "β = 4": audit(mu_4, logvar_4)})
     """
-    import pandas as pd
-
     named = isinstance(reports, Mapping) and all(isinstance(r, Report) for r in reports.values())
     if not named or not reports:
         raise BadInput("compare takes a dict of names and the reports that audit returned.")
@@ -62,7 +59,7 @@ def comparison_text(reports: Reports) -> str:
     return str(compare(reports).to_string(na_rep="", float_format=format_value))
 
 # %% ../../nbs/library/audit/22_compare.ipynb #cb1d80cc
-def plot_comparison(reports: Reports) -> "Figure":
+def plot_comparison(reports: Reports) -> Figure:
     "The decoder's loss against information, or else each KL as information and prior mismatch."
     table = compare(reports).reindex(columns=["information", "prior_mismatch", "decoder_loss"])
     names = [

@@ -109,7 +109,7 @@ class Condition:
             return True
         return bool(variance_within(self.classes, self.features).max() < 1e-9)
 
-    def subset(self, kept: Tensor) -> "Condition":
+    def subset(self, kept: Tensor) -> Condition:
         "Only the rows that `kept` numbers."
         features = None if self.features is None else self.features[kept]
         groupings = [each[kept] for each in self.groupings]
@@ -201,7 +201,7 @@ def gaussian_priors(q: Gaussian, predictions: Tensor) -> list[Posterior]:
     means, log_variances = predictions.chunk(2, 2)
     missed = (q.mean - means[-1]).square().mean(0).log()
     log_variances = log_variances.clamp(*q.log_variance.aminmax(dim=0)).logaddexp(missed)
-    return list(map(Gaussian, means, log_variances))
+    return list(map(Gaussian, means, log_variances, strict=True))
 
 
 def categorical_priors(q: Categorical, predictions: Tensor) -> list[Posterior]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Generator, Tensor
+lazy from scipy.spatial import KDTree
 
 from .regression import Features, fit_features, in_chunks, variance_within
 from .subject import Subject
@@ -76,8 +77,6 @@ def sketch(features: Features, rows: Tensor, generator: Generator) -> Tensor:
 # %% ../../nbs/library/audit/04_dependence.ipynb #1c2dace4
 def near_repeats(code: Tensor, x: Tensor) -> Rows:
     "A number for each row of these sketches, which the rows of a clump share."
-    from scipy.spatial import KDTree
-
     points, separate = torch.cat([code, x], 1).numpy(), np.arange(len(code))
     tree = KDTree(points)
 
@@ -215,7 +214,7 @@ class Fold:
         "The mean of `values` in each unit."
         return self.units.bincount(values) / self.units.bincount()
 
-    def limited(self, most: int) -> "Fold":
+    def limited(self, most: int) -> Fold:
         "At most `most` rows. Each unit gives an equal share, so that no large one takes over."
         if len(self.rows) <= most:
             return self
@@ -223,7 +222,7 @@ class Fold:
         kept = (self.units < most) & (ranks_within(self.units) < share)
         return Fold(self.rows[kept], self.units[kept])
 
-    def halves(self) -> tuple["Fold", "Fold"]:
+    def halves(self) -> tuple[Fold, Fold]:
         "The even units, and the odd ones."
         even, odd = (self.units % 2 == side for side in (0, 1))
         return Fold(self.rows[even], self.units[even] // 2), Fold(

@@ -23,6 +23,8 @@ from ..errors import BadInput
 from ..inputs.arrays import Rows, Values, as_column, as_numbers
 from ..inputs.files import ARCHIVES, TABLES, array_shapes, read_array, reading
 from ..inputs.rows import match_rows
+lazy from .columns import as_argument, id_columns, row_names, stem
+lazy from ..inputs.tables import read_spelled, title
 
 # %% ../../nbs/library/audit/32_files.ipynb #28d63d70
 SPREADS = ("logvar", "var", "std")
@@ -144,9 +146,6 @@ def gather(found: Gathered, path: Path, key: str | None, given: Collection[str])
 def gather_table(found: Gathered, path: Path, key: str | None, given: Collection[str]) -> None:
     "Add the arrays of a table, and the names of its rows."
     # These load pandas, which an archive does not need.
-    from rst_nb.audit.columns import as_argument, id_columns, row_names, stem
-    from rst_nb.inputs.tables import read_spelled, title
-
     rows = len(np.atleast_1d(found.arrays[found.first])) if found.first else None
     frame, spelled = read_spelled(path, rows)
     stems: dict[str, list[str]] = {}

@@ -12,11 +12,10 @@ import io
 import warnings
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+lazy from matplotlib import rc_context
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
 BLUE = "#2f6f9f"
 
@@ -73,10 +72,8 @@ def heat_map(margins: Mapping[str, Mapping[int, float]]) -> str:
     return f'<div style="overflow-x: auto; margin: 1em 0"><table>{table}</table></div>'
 
 # %% ../../nbs/library/audit/15_page.ipynb #a94a885e
-def plain_axes(width: float, height: float) -> tuple["Figure", "Axes"]:
+def plain_axes(width: float, height: float) -> tuple[Figure, Axes]:
     "A figure of this size in inches, with one bare pair of axes."
-    from matplotlib.figure import Figure
-
     figure = Figure((width, height), layout="constrained")
     axes = figure.add_subplot()
     axes.grid(False)
@@ -84,7 +81,7 @@ def plain_axes(width: float, height: float) -> tuple["Figure", "Axes"]:
     return figure, axes
 
 
-def dimensions_plot(amounts: Sequence[float], unit: str) -> "Figure":
+def dimensions_plot(amounts: Sequence[float], unit: str) -> Figure:
     "How much each dimension holds, largest first."
     figure, axes = plain_axes(5, 2.2)
     edges = [place + 0.5 for place in range(len(amounts) + 1)]
@@ -96,10 +93,8 @@ def dimensions_plot(amounts: Sequence[float], unit: str) -> "Figure":
     return figure
 
 
-def embedded(figure: "Figure", description: str) -> str:
+def embedded(figure: Figure, description: str) -> str:
     "An image tag that holds `figure`."
-    from matplotlib import rc_context
-
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "rst"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # Only the browser's fonts draw the text.
         figure.savefig(

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor
+lazy from sklearn.exceptions import ConvergenceWarning
+lazy from sklearn.neural_network import MLPRegressor
 
 from .subject import rows_in_memory
 from ..inputs.arrays import Matrix, chunks, floats, joined
@@ -141,9 +143,6 @@ NETWORK_TARGETS = 256
 
 def fit_network(features: Tensor, targets: Tensor) -> Prediction:
     "A network with one hidden layer."
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.neural_network import MLPRegressor
-
     scale = targets.square().mean().sqrt()
     settings = {"activation": "tanh", "solver": "lbfgs", "alpha": 0.1, "max_iter": 300}
     network = MLPRegressor(hidden_layer_sizes=[64], random_state=0, **settings)

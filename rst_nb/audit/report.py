@@ -13,7 +13,9 @@ import textwrap
 from dataclasses import asdict, dataclass, field
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas as pd
 
 from .decoder import DecoderUse
 from .held_out import Evidence
@@ -23,9 +25,6 @@ from .verdicts import listed
 from ..errors import BadInput
 from ..files import write_atomically
 from ..information.pairwise import LIVE
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 LAYOUT = 3
 
@@ -71,7 +70,7 @@ class Report:
     tests: list[Evidence]
     cells: list[Cell]
     notes: list[str]
-    parts: dict[str, "Report"] = field(default_factory=dict)
+    parts: dict[str, Report] = field(default_factory=dict)
 
     def reaches(self, nats: float) -> bool:
         "Whether every layer's lower bound reaches `nats` or, past log n, its estimate does."
@@ -80,10 +79,8 @@ class Report:
         past_log_n = self.estimator == "density" and self.lower_bound > 0
         return ((self.information or 0) if past_log_n else self.lower_bound) >= nats
 
-    def by_label(self) -> "pd.DataFrame":
+    def by_label(self) -> pd.DataFrame:
         "The margin of each dimension (down) on each label (across), or 0 if it may be chance."
-        import pandas as pd
-
         return pd.DataFrame(margins_by_label(self)).rename_axis("dimension")
 
     def to_dict(self) -> dict[str, Any]:

@@ -82,11 +82,11 @@ class Subject:
         "Whether the posterior has fewer classes than its codebook has codes in use."
         return self.codebook is not None and self.codebook.folded
 
-    def subset(self, kept: Tensor) -> "Subject":
+    def subset(self, kept: Tensor) -> Subject:
         "Only the rows that `kept` numbers."
         return replace(self, latent=self.latent[kept], rows=self.rows[kept]).with_columns(kept)
 
-    def with_columns(self, kept: Tensor) -> "Subject":
+    def with_columns(self, kept: Tensor) -> Subject:
         "With only these rows of all that stands beside the latent."
 
         def cut(values: Values) -> Values:

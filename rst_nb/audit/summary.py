@@ -133,7 +133,8 @@ def unused_indices(book: Codebook, size: int) -> dict[str, list[int]]:
     options = [{"z": everywhere} if everywhere else {}]
     for axis, length in enumerate(indices.shape):
         if axis > 0 and 1 < length <= MOST_STAGES:
-            stages = list(map(unused_in, np.moveaxis(indices, axis, 0), np.moveaxis(real, axis, 0)))
+            by_stage = np.moveaxis(indices, axis, 0), np.moveaxis(real, axis, 0)
+            stages = list(map(unused_in, *by_stage, strict=True))
             if max(map(len, stages)) > len(everywhere) + (1 - FULL) * size:
                 before = ":, " * axis
                 options.append(

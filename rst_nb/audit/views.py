@@ -30,6 +30,7 @@ from ..errors import BadInput
 from ..inputs.arrays import Matrix, Rows, floats, number
 from ..placement import as_the_caller_would
 from ..views import quantile_labels, smooth
+lazy from ..teacher.mixture import initial_mixture
 
 # %% ../../nbs/library/audit/09_views.ipynb #7ff0b84c
 MOST_COMPONENTS = 16
@@ -78,8 +79,6 @@ def place_inputs(x: Matrix, signal: Tensor, fit: Fold) -> Tensor:
 
 def input_view(points: Tensor, fit: Fold, seed: int) -> TestedView:
     "Clusters of the inputs' `points`."
-    from rst_nb.teacher.mixture import initial_mixture  # It loads scikit-learn.
-
     centres = initial_mixture(points[fit.rows], components(fit), "spherical", seed).means
     table = smooth(torch.eye(len(centres), dtype=torch.float64), CLUSTER_SMOOTHING)
     nearest = torch.cdist(points, centres).argmin(1)

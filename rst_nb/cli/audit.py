@@ -9,14 +9,14 @@ __all__ = ['FILE', 'ARRAYS', 'ARRAY_OPTIONS', 'show', 'passes', 'audit_command']
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ..errors import BadInput, at_least
-
-if TYPE_CHECKING:
-    from rst_nb.audit.report import Report  # It loads PyTorch, which --help does not need.
+lazy from ..audit.compare import comparison_text, save_comparison
+lazy from ..audit.files import audit_files
+lazy from ..audit.report import Report, report_suffix
 
 # %% ../../nbs/library/cli/01_audit.ipynb #3ee8936b
 FILE = click.Path(path_type=Path)
@@ -45,10 +45,8 @@ ARRAY_OPTIONS: list[click.Parameter] = [
 ]
 
 # %% ../../nbs/library/cli/01_audit.ipynb #46d67a06
-def show(reports: Mapping[str, "Report"], as_json: bool, save_to: Path | None) -> None:
+def show(reports: Mapping[str, Report], as_json: bool, save_to: Path | None) -> None:
     "Print one report or the comparison of several, and save it if asked."
-    from rst_nb.audit.compare import comparison_text, save_comparison
-
     if len(reports) == 1:
         (report,) = reports.values()
         if save_to:
@@ -61,7 +59,7 @@ def show(reports: Mapping[str, "Report"], as_json: bool, save_to: Path | None) -
     click.echo(json.dumps(values, indent=2) if as_json else comparison_text(reports))
 
 
-def passes(name: str, report: "Report", min_nats: float | None) -> bool:
+def passes(name: str, report: Report, min_nats: float | None) -> bool:
     "Whether a report is certified, with enough nats. What that rests on goes to standard error."
     is_enough = min_nats is None or report.reaches(min_nats)
     if min_nats is not None and not is_enough:
@@ -95,9 +93,6 @@ def audit_command(
 
     The exit status is 0 for certified, 1 for another verdict or too few nats, and 2 for bad input.
     """
-    from rst_nb.audit.files import audit_files
-    from rst_nb.audit.report import report_suffix
-
     at_least(0, **{"--min-nats": min_nats or 0})
     paths = {key: value for key, value in rest.items() if isinstance(value, Path)}
     options = {key: value for key, value in rest.items() if value is not None and key not in paths}

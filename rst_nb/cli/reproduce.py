@@ -9,15 +9,18 @@ __all__ = ['FOLDER', 'data_dir_option', 'device_option', 'refuse_if_nothing_ran'
 # %% ../../nbs/library/cli/03_reproduce.ipynb #35293d1f
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ..errors import BadInput
-
-if TYPE_CHECKING:
-    from rst_nb.config import Config
-    from rst_nb.runs.batch import Outcome
+lazy from ..config import PROFILES, Config, name
+lazy from ..report import stored
+lazy from ..reproduce import choose_runs, configs_of, execute_sections
+lazy from ..runs.batch import Outcome, run_batch, still_to_do
+lazy from ..runs.jobs import Environment
+lazy from ..runs.store import Store
+lazy from ..teacher.features import FEATURES
 
 # %% ../../nbs/library/cli/03_reproduce.ipynb #94a534b5
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -29,7 +32,7 @@ data_dir_option = click.option(
 device_option = click.option("--device", help="cpu, cuda or cuda:N. Default: the best one present.")
 
 # %% ../../nbs/library/cli/03_reproduce.ipynb #e4c928d3
-def refuse_if_nothing_ran(outcome: "Outcome") -> None:
+def refuse_if_nothing_ran(outcome: Outcome) -> None:
     "A batch that met only bad input is bad input itself."
     errors = list(outcome.failures.values())
     if errors and not outcome.records and all(isinstance(error, BadInput) for error in errors):
@@ -43,11 +46,8 @@ def status(failures: Sequence[str]) -> int:
     return 1 if failures else 0
 
 # %% ../../nbs/library/cli/03_reproduce.ipynb #44ce038c
-def list_runs(left: Sequence["Config"], total: int) -> None:
+def list_runs(left: Sequence[Config], total: int) -> None:
     "Print the runs that are still to do."
-    from rst_nb.config import name
-    from rst_nb.teacher.features import FEATURES
-
     for config in left:
         features = FEATURES[config.features]
         note = "" if features.installed else f" (needs {features.package})"
@@ -64,13 +64,6 @@ def list_outputs(out: Path) -> None:
 # %% ../../nbs/library/cli/03_reproduce.ipynb #0f88955d
 def carry_out(sections: Sequence[str], profile_name: str, out: Path, **options: Any) -> int:
     "Do what the command line asks, and return the exit status."
-    from rst_nb.config import PROFILES
-    from rst_nb.report import stored
-    from rst_nb.reproduce import choose_runs, configs_of, execute_sections
-    from rst_nb.runs.batch import run_batch, still_to_do
-    from rst_nb.runs.jobs import Environment
-    from rst_nb.runs.store import Store
-
     profile, store = PROFILES[profile_name], Store(out)
     sections, configs = choose_runs(sections, profile, options["dataset"])
     where = Environment(options["data_dir"], options["device"])

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -23,19 +23,23 @@ from rst_nb.cli.reproduce import (
     status,
 )
 from ..errors import BadInput
-
-if TYPE_CHECKING:
-    from rst_nb.config import Config, RunConfig
-    from rst_nb.records import Record
-    from rst_nb.runs.store import Store
+lazy from ..config import PROFILES, Config, RunConfig, own_config, usual_model
+lazy from ..paper.calibration import TEACHERS, calibrated
+lazy from ..paper.tables import paper_row
+lazy from ..records import Record, read_record
+lazy from ..reproduce import SECTIONS, configs_of
+lazy from ..runs.batch import run_batch
+lazy from ..runs.jobs import Environment
+lazy from ..runs.store import Store
+lazy from ..runs.workers import threads_of
+lazy from ..training import check_room
+lazy from ..training.data import DATASETS
+lazy from ..training.data.hub import HUB
+lazy from ..training.data.own import Reading
 
 # %% ../../nbs/library/cli/04_train.ipynb #17d8ad00
-def section_config(dataset: str) -> "RunConfig | None":
+def section_config(dataset: str) -> RunConfig | None:
     "The default run on a data set that the sections train on."
-    from rst_nb.config import PROFILES, RunConfig
-    from rst_nb.reproduce import SECTIONS, configs_of
-    from rst_nb.training.data.hub import HUB
-
     if dataset in HUB or dataset == "digits":
         return PROFILES["paper" if dataset in HUB else "quick"].runs([dataset], ["rst"], 1)[0]
     uses = (c for c in configs_of(SECTIONS, PROFILES["paper"]) if isinstance(c, RunConfig))
@@ -45,11 +49,8 @@ def section_config(dataset: str) -> "RunConfig | None":
     return first.changed(method="rst") if first.views else first
 
 
-def with_options(config: "RunConfig", options: dict[str, Any]) -> "RunConfig":
+def with_options(config: RunConfig, options: dict[str, Any]) -> RunConfig:
     "`config` with the options that were given. One that names its own method changes nothing."
-    from rst_nb.training import check_room
-    from rst_nb.training.data.own import Reading
-
     if options.get("method") == config.method_id:
         del options["method"]
     if (components := options.pop("components", None)) is not None:
@@ -66,12 +67,8 @@ def with_options(config: "RunConfig", options: dict[str, Any]) -> "RunConfig":
     return config
 
 # %% ../../nbs/library/cli/04_train.ipynb #265ce58b
-def new_config(options: dict[str, Any], data_dir: str | None) -> "RunConfig":
+def new_config(options: dict[str, Any], data_dir: str | None) -> RunConfig:
     "The default config for a data set, with the options that were given."
-    from rst_nb.config import own_config, usual_model
-    from rst_nb.paper.calibration import TEACHERS, calibrated
-    from rst_nb.training.data import DATASETS
-
     if (dataset := options.get("dataset")) is None:
         raise BadInput("Give --dataset, or --config.")
     if dataset in DATASETS and Path(dataset).is_dir():
@@ -84,12 +81,8 @@ def new_config(options: dict[str, Any], data_dir: str | None) -> "RunConfig":
     return own_config(data_dir=data_dir, **options)
 
 
-def repeated_config(record: "Record", options: dict[str, Any], data_dir: str | None) -> "Config":
+def repeated_config(record: Record, options: dict[str, Any], data_dir: str | None) -> Config:
     "A record's config, with the options that were given."
-    from rst_nb.config import RunConfig, own_config, usual_model
-    from rst_nb.training.data import DATASETS
-    from rst_nb.training.data.own import Reading
-
     if not isinstance(config := record.config, RunConfig):
         if options:
             raise BadInput(f"{record.name} is a teacher's record, which takes no training options.")
@@ -103,9 +96,8 @@ def repeated_config(record: "Record", options: dict[str, Any], data_dir: str | N
     return with_options(config, options)
 
 # %% ../../nbs/library/cli/04_train.ipynb #c0a60f67
-def metrics_table(record: "Record") -> str:
+def metrics_table(record: Record) -> str:
     "A line for each metric, with a column for each split, and for the paper if it has this run."
-    from rst_nb.paper.tables import paper_row
 
     def line(name: str, cells: Iterable[object]) -> str:
         shown = [f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in cells]
@@ -118,7 +110,7 @@ def metrics_table(record: "Record") -> str:
     return "".join([line("", columns), *rows]) if rows else ""
 
 
-def summary(record: "Record", store: "Store") -> str:
+def summary(record: Record, store: Store) -> str:
     "The metrics, and where the record, its pictures and its model are."
     examples = record.measurements.get("examples", {})
     lines = [f"{kind.capitalize()}: {strings!r}" for kind, strings in examples.items()]
@@ -135,12 +127,6 @@ def summary(record: "Record", store: "Store") -> str:
 # %% ../../nbs/library/cli/04_train.ipynb #84dd5750
 def carry_out(out: Path, repeat: Path | None, as_json: bool, **options: Any) -> int:
     "Do what the command line asks, and return the exit status."
-    from rst_nb.records import read_record
-    from rst_nb.runs.batch import run_batch
-    from rst_nb.runs.jobs import Environment
-    from rst_nb.runs.store import Store
-    from rst_nb.runs.workers import threads_of
-
     where = Environment(data_dir := options.pop("data_dir"), options.pop("device"), progress=True)
     record, inside = read_record(repeat) if repeat else None, Path()
     given = {key: value for key, value in options.items() if value is not None}

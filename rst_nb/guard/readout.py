@@ -37,7 +37,7 @@ class Moments(NamedTuple):
     held: Tensor  # The teacher's information
     margin: Tensor
 
-    def through(self, change: Callable[[Tensor], Tensor]) -> "Moments":
+    def through(self, change: Callable[[Tensor], Tensor]) -> Moments:
         "Apply `change` to all of them as one vector."
         parts = change(torch.cat([each.flatten() for each in self])).split(
             [*map(torch.numel, self)]

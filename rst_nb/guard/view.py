@@ -93,7 +93,7 @@ def in_float32(teacher: Teacher) -> Teacher:
     return Teacher(teacher.spec, tensors, teacher.features)
 
 # %% ../../nbs/library/guard/04_view.ipynb #abaad044
-def label_column(labels: Tensor | ArrayLike) -> "pd.Series[Any]":
+def label_column(labels: Tensor | ArrayLike) -> pd.Series[Any]:
     "Numbers or text, one for each row."
     column = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
     if column.ndim == 0 or column.size != len(column) or pd.isna(column).any():

@@ -30,7 +30,8 @@ class Autoregressive:
 
     def __call__(self, z: Tensor, classes: Tensor) -> Tensor:
         parts = (self.weights * self.mask).split([shape.numel() for shape in self.shapes])
-        turn, first, by_class, second, bias, last, offsets = map(Tensor.view, parts, self.shapes)
+        shaped = map(Tensor.view, parts, self.shapes, strict=True)
+        turn, first, by_class, second, bias, last, offsets = shaped
         y = (z @ self.whitening).float() @ turn
         hidden = silu(torch.addmm(by_class.index_select(0, classes), y, first))
         hidden = hidden + silu(torch.addmm(bias, hidden, second))

@@ -16,6 +16,8 @@ import torch
 from torch import Generator, Tensor
 from torch.nn.functional import linear, one_hot
 
+lazy from ..teacher.mixture import fit_mixture
+
 Density = Callable[[Tensor, Tensor], Tensor]  # From points and their condition's classes to log r
 
 # %% ../../nbs/library/information/04_candidates.ipynb #eda53ca6
@@ -97,8 +99,6 @@ def class_means(values: Tensor, classes: Tensor, count: int, weight: float = 1e-
 
 def fit_clusters(z: Tensor, classes: Tensor, count: int, components: int, steps: int) -> Density:
     "A mixture of Gaussians, from at most `steps` steps of EM."
-    from rst_nb.teacher.mixture import fit_mixture  # It loads scikit-learn, which takes a second.
-
     mixture = fit_mixture(z, components, steps=steps)
     weights = class_means(mixture.log_joint(z).softmax(1), classes, count, POOLED_ROWS)
     change = (weights / mixture.weights).log()

@@ -90,7 +90,7 @@ class Codes:
         z, own = self.q.free_coordinates(self.q.draw(generator))
         return (z - self.centres[self.classes]) / self.scale, own + self.scale.log().sum()
 
-    def __getitem__(self, rows: Tensor) -> "Codes":
+    def __getitem__(self, rows: Tensor) -> Codes:
         return Codes(self.q[rows], self.classes[rows], self.centres, self.scale)
 
 # %% ../../nbs/library/information/06_density.ipynb #f9f916a2

@@ -114,7 +114,7 @@ class General(Posterior):
     def scored(self, z: Tensor) -> Tensor:
         "The scores of `z`, (count, all the batches' rows, width): (count, rows, dimensions)."
         parts = z.to(*self.like).reshape(*z.shape[:2], *self.shape).split(self.sizes, 1)
-        scores = torch.cat(list(map(scores_of, self.batches, parts)), 1)
+        scores = torch.cat(list(map(scores_of, self.batches, parts, strict=True)), 1)
         return scores.to(self.mean)[:, self.index.long()]
 
     def log_probs_by_dimension(self, z: Tensor) -> Tensor:

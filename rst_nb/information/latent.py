@@ -35,7 +35,7 @@ class Latent:
         kl = self.posterior.kl(self.prior)
         return kl if self.mask is None else kl.where(self.mask, 0)
 
-    def relative(self) -> "Latent":
+    def relative(self) -> Latent:
         "With no prior, and the same information. A prior that all rows share changes none."
         if self.prior is None or len(self.prior) != len(self):
             return Latent(self.posterior, None, self.mask)
@@ -49,13 +49,13 @@ class Latent:
         used = self.mask | ~self.mask.any(0)
         return posterior.where(self.mask, posterior.pooled(used / used.sum(0)))
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Latent":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Latent:
         "Apply `function`, such as `Tensor.detach`, to each tensor."
         prior = None if self.prior is None else self.prior.map(function)
         mask = None if self.mask is None else function(self.mask).bool()
         return Latent(self.posterior.map(function), prior, mask)
 
-    def __getitem__(self, rows: slice | Tensor) -> "Latent":
+    def __getitem__(self, rows: slice | Tensor) -> Latent:
         return self.map(lambda tensor: tensor[rows] if len(tensor) == len(self) else tensor)
 
     def __len__(self) -> int:

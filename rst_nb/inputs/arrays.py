@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+lazy import pandas as pd
+lazy from sklearn.feature_extraction.text import HashingVectorizer
 
 from ..errors import BadInput
 
@@ -154,18 +156,13 @@ def as_column(values: Values, name: str) -> Rows:
     column = array.reshape(-1)
     if column.dtype.kind == "f":
         return as_numbers(column, name).astype(float)
-    if column.dtype.kind in "OmM":
-        import pandas as pd
-
-        if (missing := pd.isna(column)).any():
-            raise BadInput(f"{name} has no value at row {missing.argmax()} (counting from 0).")
+    if column.dtype.kind in "OmM" and (missing := pd.isna(column)).any():
+        raise BadInput(f"{name} has no value at row {missing.argmax()} (counting from 0).")
     return column.astype(column.dtype.newbyteorder("="), copy=False)
 
 # %% ../../nbs/library/inputs/01_arrays.ipynb #f9fa1d13
 def text_counts(texts: Rows) -> Matrix:
     "The hashed character n-grams of each text."
-    from sklearn.feature_extraction.text import HashingVectorizer
-
     hasher = HashingVectorizer(
         analyzer="char", ngram_range=(1, 3), n_features=2048, lowercase=False, alternate_sign=False
     )

@@ -43,7 +43,7 @@ ID_SUFFIX = re.compile(r"(?i:[\W_](id|index))$|[a-z]I[dD]$")
 WRITTEN_INDEX = ("Unnamed: 0", "index")  # A frame's index in a file. It repeats after `concat`.
 
 
-def column_kind(column: "pd.Series[Any]") -> Kind:
+def column_kind(column: pd.Series[Any]) -> Kind:
     "What a column holds."
     if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind == "b":
         return "classes"
@@ -65,7 +65,7 @@ def column_kind(column: "pd.Series[Any]") -> Kind:
     return "identifiers" if distinct > max(rows / 2, FEW_VALUES) else "classes"
 
 # %% ../../nbs/library/inputs/11_columns.ipynb #35fde66b
-def check_not_numbers(column: "pd.Series[Any]") -> None:
+def check_not_numbers(column: pd.Series[Any]) -> None:
     "Refuse a column of text in which nine different values in ten are numbers."
     values = column.dropna().drop_duplicates().head(1000).astype(str)
     is_text = pd.to_numeric(values, errors="coerce").isna()
@@ -102,7 +102,7 @@ class Classes:
     is_category: bool = False
 
     @classmethod
-    def learn(cls, column: "pd.Series[Any]", most: int | None = None) -> Self:
+    def learn(cls, column: pd.Series[Any], most: int | None = None) -> Self:
         "The classes of `column` in sorted order, or only the `most` commonest."
         counts = column.value_counts(dropna=False)
         values = {plain(value) for value in counts[counts > 0].index[:most]}
@@ -114,7 +114,7 @@ class Classes:
     def are_text(self) -> bool:
         return any(isinstance(value, str) for value in self.values)
 
-    def numbers(self, column: "pd.Series[Any]") -> Rows:
+    def numbers(self, column: pd.Series[Any]) -> Rows:
         "The number of each row's class, or -1 if it is not one of these."
         known = {value: number for number, value in enumerate(self.values)}
         # A file spells the class 7 as "7", and pandas reads the class "7" as 7.
@@ -123,13 +123,13 @@ class Classes:
         numbers = [known.get(plain(value), spelled.get(str(value), -1)) for value in distinct]
         return np.array(numbers)[codes]
 
-    def column(self, numbers: Rows) -> "pd.Series[Any]":
+    def column(self, numbers: Rows) -> pd.Series[Any]:
         "The reverse of `numbers`."
         values = pd.Series(self.values, dtype="category" if self.is_category else None)
         return values.iloc[numbers].reset_index(drop=True)
 
 # %% ../../nbs/library/inputs/11_columns.ipynb #e6c9cc27
-def one_hot(classes: Classes, column: "pd.Series[Any]") -> Tensor:
+def one_hot(classes: Classes, column: pd.Series[Any]) -> Tensor:
     "A row of zeros and a one for each row of `column`. An unknown class has no one."
     numbers = classes.numbers(column)
     if (unknown := numbers < 0).any():
@@ -152,7 +152,7 @@ class Labels:
     edges: tuple[float, ...] = ()
 
     @classmethod
-    def learn(cls, column: "pd.Series[Any]", name: str | None = None) -> Self:
+    def learn(cls, column: pd.Series[Any], name: str | None = None) -> Self:
         "The labels in a `column` that has none missing."
         if column.dtype.kind != "f" or column.nunique() <= FEW_VALUES or (column % 1 == 0).all():
             return cls(name, Classes.learn(column))
@@ -164,7 +164,7 @@ class Labels:
     def count(self) -> int:
         return len(self.classes.values) if self.classes else len(self.edges) + 1
 
-    def numbers(self, column: "pd.Series[Any]") -> Tensor:
+    def numbers(self, column: pd.Series[Any]) -> Tensor:
         "The number of each row's class or bin."
         if self.classes is None:
             return torch.from_numpy(np.searchsorted(self.edges, as_numbers(column, "labels")))
@@ -198,7 +198,7 @@ def mean_and_deviation(values: Rows, low: Rows, high: Rows, origin: Rows) -> tup
     # Counting from the origin makes a constant column exactly zero.
     shift = np.sum([((part - origin) * mask).sum(0) for part, mask in pairs], 0) / counts
     squares = sum(np.square((part - origin - shift) * mask).sum(0) for part, mask in pairs)
-    return origin + shift, np.sqrt(squares / counts)
+    return origin + shift, np.asarray(np.sqrt(squares / counts))
 
 # %% ../../nbs/library/inputs/11_columns.ipynb #21d1757c
 LINEAR_RANGE, LARGEST_LOGARITHM = 6.0, 80.0
@@ -276,7 +276,7 @@ def frame_numbers(frame: pd.DataFrame) -> Rows:
     check_size(frame.shape, 4, "x")
     values = frame.to_numpy(float, na_value=np.nan)
     if not (finite := np.isfinite(values)).all():
-        row, column = np.argwhere(~finite)[0]
+        row, column = np.argwhere(~finite)[0].tolist()
         cause = "NaN" if np.isnan(values[row, column]) else "infinity"
         raise BadInput(
             f"The column {frame.columns[column]!r} holds {cause} in row {row} (counting from 0): "

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
+lazy import pandas as pd
 
 from ..errors import BadInput
 from .arrays import Rows, Values, as_array, as_column
@@ -74,8 +75,6 @@ def row_names(frame: Values) -> Rows:
 
 def label_frame(labels: Mapping[str, Values]) -> Values:
     "One data frame from `labels`, of which some have an index."
-    import pandas as pd
-
     named = {name: column for name, column in labels.items() if hasattr(column, "iloc")}
     (first, lead), columns = next(iter(named.items())), {}
     for name, column in labels.items():

@@ -248,12 +248,12 @@ GROUPED = r"-?\d{1,3}([., \x{a0}\x{202f}]\d{3})+([.,]\d+)?"
 SLIP_SHARE = 0.1  # Fewer words than this among numbers are slips.
 
 
-def as_text(column: "pd.Series[str]") -> "pd.Series[Any]":
+def as_text(column: pd.Series[str]) -> pd.Series[Any]:
     "A `column` as it is spelled, apart from its missing cells."
     return column.mask(column.isin(MISSING)).infer_objects()
 
 
-def as_words(column: "pd.Series[str]", is_word: Rows) -> "pd.Series[Any]":
+def as_words(column: pd.Series[str], is_word: Rows) -> pd.Series[Any]:
     "A `column` that holds some words, as booleans or text."
     words = column[is_word]
     if matches(words.to_numpy(), GROUPED).all():

@@ -18,7 +18,6 @@ from tempfile import TemporaryFile
 from filelock import FileLock, Timeout
 
 from ..config import Config, TeacherConfig, identity, label, name
-from ..errors import Value
 from ..files import DamagedFile, write_atomically
 from ..records import Record, read_record
 from .jobs import Result
@@ -35,7 +34,7 @@ def name_damage(message: str) -> None:
     log.warning("%s It counts as still to do.", message)
 
 
-def if_whole(path: Path, read: Callable[[Path], Value]) -> Value | None:
+def if_whole[Value](path: Path, read: Callable[[Path], Value]) -> Value | None:
     "What `read` makes of a file, or None if it is missing or damaged."
     try:
         return read(path) if path.exists() else None

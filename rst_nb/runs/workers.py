@@ -21,6 +21,9 @@ from typing import Any
 import psutil
 import torch
 from threadpoolctl import threadpool_limits
+lazy import dask.config
+lazy from dask.system import CPU_COUNT
+lazy from distributed import Client, LocalCluster, get_worker
 
 from ..errors import BadInput
 from .jobs import DataUnavailable
@@ -55,8 +58,6 @@ def attempt(on_cluster: bool, function: Callable[..., Any], *arguments: Any) -> 
     "Make a call on a worker. An error that is the run's own is raised."
     worker = "this process"
     if on_cluster:
-        from distributed import get_worker
-
         worker = get_worker().address
     try:
         return Attempt(worker, function(*arguments))
@@ -129,8 +130,6 @@ BYTES_A_RUN, GPU_BYTES_A_RUN, RUNS_A_GPU = 3_000_000_000, 2_000_000_000, 8
 
 def default_jobs(device: str | None) -> int:
     "How many runs to do side by side on this machine."
-    from dask.system import CPU_COUNT
-
     limits = [CPU_COUNT, psutil.virtual_memory().available // BYTES_A_RUN]
     if (chosen := choose_device(device)).type == "cuda":
         limits += [RUNS_A_GPU, torch.cuda.mem_get_info(chosen.index)[0] // GPU_BYTES_A_RUN]
@@ -159,10 +158,6 @@ DASK_SETTINGS = {
 @contextmanager
 def local_cluster(jobs: int) -> Iterator[Any]:
     "A cluster of `jobs` single-task workers on this machine."
-    import dask.config
-    from dask.system import CPU_COUNT
-    from distributed import LocalCluster
-
     names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     threads = dict.fromkeys(names, str(max(1, CPU_COUNT // jobs)))
     before = dict(os.environ)
@@ -193,8 +188,6 @@ def workers(jobs: int, scheduler: str | None = None) -> Iterator[Workers]:
     if scheduler is None and jobs == 1:
         yield Workers()
         return
-    from distributed import Client
-
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(local_cluster(jobs))
         try:

@@ -17,6 +17,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from tqdm import tqdm
+lazy from sklearn.utils.extmath import randomized_svd
 
 from ..certificate import Array, check_teacher
 from ..errors import BadInput, Checked, Count, Index, Positive, Share, as_stored
@@ -79,8 +80,6 @@ SAMPLE_ROWS, SAMPLE_VALUES, CHUNK = 50_000, 160_000_000, 512
 
 def fit_projection(inputs: Tensor, spec: TeacherSpec) -> tuple[Tensor, Tensor]:
     "The centre to subtract from a flattened input, and the matrix to multiply it by."
-    from sklearn.utils.extmath import randomized_svd
-
     generator, width = torch.Generator().manual_seed(spec.seed), inputs[0].numel()
     sample_rows = min(SAMPLE_ROWS, SAMPLE_VALUES // width)
     chosen = torch.randperm(len(inputs), generator=generator)[:sample_rows]

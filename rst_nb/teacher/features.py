@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+lazy from torchvision.transforms.v2.functional import normalize, resize
 
 from ..inputs.form import Form
 from ..inputs.text import Text, count_tokens
@@ -29,8 +30,6 @@ def _dinov2() -> Any:
 @torch.no_grad()
 def dinov2_small(images: Tensor) -> Tensor:
     "384 self-supervised features of each colour image, whose pixels run from 0 to 255."
-    from torchvision.transforms.v2.functional import normalize, resize
-
     pixels = resize(images.cpu() / 255, [98, 98])
     pixels = normalize(pixels, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     return torch.cat([_dinov2()(pixel_values=part).pooler_output for part in pixels.split(64)])

@@ -18,6 +18,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+lazy from sklearn.cluster import KMeans
 
 from ..errors import BadInput
 from ..inputs.arrays import joined
@@ -168,8 +169,6 @@ def initial_mixture(
     points: Tensor, components: int, covariance: Covariance = "full", seed: int = 0
 ) -> Mixture:
     "One component for each k-means cluster."
-    from sklearn.cluster import KMeans
-
     rows = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))
     sample = points[rows[:K_MEANS_ROWS]].double()
     with warnings.catch_warnings():  # Fewer distinct rows than clusters leaves some empty.

@@ -14,6 +14,7 @@ from itertools import product
 
 import torch
 from torch import Tensor
+lazy from sklearn.metrics import adjusted_rand_score
 
 from ..certificate import Array, information
 from ..path import code_cost, energy
@@ -38,8 +39,6 @@ def held_out_fit(points: Tensor, spec: TeacherSpec) -> float:
 
 def instability(points: Tensor, assigned: Tensor, spec: TeacherSpec) -> float:
     "0 when the next seed's mixture groups the points as `assigned` does, and 1 by chance."
-    from sklearn.metrics import adjusted_rand_score
-
     other = fit_mixture(points, spec.components, spec.covariance, spec.seed + 1)
     return 1 - float(adjusted_rand_score(assigned, other.log_joint(points).argmax(1)))
 

@@ -120,7 +120,7 @@ class Split:
 class Step:
     "The quantities of one `batch` of a `split`. Losses are means over the batch."
 
-    def __init__(self, model: "Trainee", split: Split, batch: Batch) -> None:
+    def __init__(self, model: Trainee, split: Split, batch: Batch) -> None:
         self.model, self.split, self.batch = model, split, batch
 
     @cached_property
@@ -191,7 +191,7 @@ class Method(Checked):
         "One split's teacher rows as this method uses them. `mean` is the training rows' mean."
         return rows
 
-    def start(self, model: "Trainee", rows: list[Tensor]) -> None:
+    def start(self, model: Trainee, rows: list[Tensor]) -> None:
         "Change a new model, or add to its `method_state`. `rows` are the views' teacher rows."
 
     def posterior(self, step: Step) -> Posterior:
@@ -214,7 +214,7 @@ class Method(Checked):
         "How long a prefit lasts: one `epoch`, and never longer than training's `steps`."
         return min(epoch, steps)
 
-    def after_prefit(self, model: "Trainee") -> None:
+    def after_prefit(self, model: Trainee) -> None:
         "Change the model between its prefit and its training."
 
     def update(self, step: Step, optimiser: Optimizer) -> Tensor:

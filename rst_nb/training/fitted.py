@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from pydantic import TypeAdapter
 from torch import Generator, Tensor, nn
+lazy from matplotlib.figure import Figure
 
 from ..certificate import Certificate, certify, distributions
 from ..errors import BadInput, as_stored, choose, validated
@@ -50,9 +51,6 @@ from .models import make_network
 from .models.own import OwnVAE
 from .pictures import overview
 from ..views import from_labels
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # %% ../../nbs/library/training/07_fitted.ipynb #107df139
 class FittedModel(Trainee):
@@ -125,7 +123,7 @@ class FittedModel(Trainee):
         return certificate_of(self, x, labels, teacher)
 
     @ignores_default_device
-    def plot(self, x: Values, labels: Values = None) -> "Figure":
+    def plot(self, x: Values, labels: Values = None) -> Figure:
         "Training curves, the codes of `x` coloured by `labels`, reconstructions and traversals."
         given, inputs = labelled_inputs(self, x, labels, TEST)
         colours = None if labels is None else label_column(given.labels, x, len(inputs))

@@ -9,7 +9,7 @@ __all__ = ['MOST_POINTS', 'MOST_COLOURS', 'MOST_INPUTS', 'LONGEST_LINE', 'TRAVER
 # %% ../../nbs/library/training/11_pictures.ipynb #7b631dc3
 import io
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,15 +17,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.figure import Figure
 
 from ..inputs.arrays import Rows
 from ..inputs.columns import FEW_VALUES, Table
 from ..inputs.form import Form
 from ..inputs.text import Text
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+lazy from ..plots import panels
 
 # %% ../../nbs/library/training/11_pictures.ipynb #c5b43c9d
 def as_images(rows: Tensor) -> Tensor:
@@ -55,7 +54,7 @@ MOST_POINTS, MOST_COLOURS, MOST_INPUTS, LONGEST_LINE = 2000, 10, 20, 70
 TRAVERSALS, IN_A_LINE = 6, 8
 
 
-def draw_curves(axes: "Axes", curve: list[dict[str, float]]) -> None:
+def draw_curves(axes: Axes, curve: list[dict[str, float]]) -> None:
     "The curves that are in nats, and the reconstruction loss on an axis of its own."
     rows = pd.DataFrame(curve, columns=None if curve else ["step"]).set_index("step")
     names = {"train_margin": "Margin", "train_information": "Information", "train_kl": "KL"}
@@ -71,7 +70,7 @@ def draw_curves(axes: "Axes", curve: list[dict[str, float]]) -> None:
         right.legend(handles=[*axes.lines, line], loc="upper center", bbox_to_anchor=below, ncols=4)
 
 
-def draw_map(axes: "Axes", mean: Tensor, labels: "pd.Series[Any] | None") -> None:
+def draw_map(axes: Axes, mean: Tensor, labels: pd.Series[Any] | None) -> None:
     "Each code as a point, coloured by its label."
     centred = pad(mean - mean.mean(0), (0, 1, 0, 1))  # At least 2 × 2.
     across, up = (centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:2].T)[:-1].T.numpy()
@@ -98,7 +97,7 @@ def input_names(table: Table) -> list[str]:
 
 
 def draw_table(
-    left: "Axes", right: "Axes", table: Table, pair: list[Tensor], paths: dict[str, Tensor]
+    left: Axes, right: Axes, table: Table, pair: list[Tensor], paths: dict[str, Tensor]
 ) -> None:
     "The first inputs' R², and their change along each of the `paths`."
     names = input_names(table)[:MOST_INPUTS]
@@ -116,7 +115,7 @@ def draw_table(
         axes.set_yticks(range(len(names)), names, parse_math=False)
 
 # %% ../../nbs/library/training/11_pictures.ipynb #cf6392fc
-def draw_lines(axes: "Axes", form: Form, lines: list[tuple[str, Tensor]]) -> None:
+def draw_lines(axes: Axes, form: Form, lines: list[tuple[str, Tensor]]) -> None:
     "Named batches of images or strings, one under the other."
     names, batches = zip(*lines, strict=True)
     if isinstance(form, Text):
@@ -138,12 +137,10 @@ def overview(
     curve: list[dict[str, float]],
     inputs: Tensor,
     mean: Tensor,
-    labels: "pd.Series[Any] | None",
+    labels: pd.Series[Any] | None,
     render: Callable[[Tensor], Tensor],
-) -> "Figure":
+) -> Figure:
     "The figure of `FittedModel.plot`, for the network's `inputs` and their posterior `mean`."
-    from rst_nb.plots import panels
-
     rows = torch.randperm(len(mean), generator=torch.Generator().manual_seed(0))[:MOST_POINTS]
     inputs, mean, is_text = inputs[rows], mean[rows], isinstance(form, Text)
     figure, (curves, codes, left, right) = panels(4, 5, 3.4, columns=2)

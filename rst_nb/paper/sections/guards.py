@@ -119,7 +119,7 @@ def observations(section: Section) -> list[Observation]:
 def cells(section: Section, table: str) -> pd.DataFrame:
     "One table's means and spreads."
     rows = section.rows(table)
-    rows = rows.assign(cell=list(map(cell, rows["mean"], rows["std"])))
+    rows = rows.assign(cell=list(map(cell, rows["mean"], rows["std"], strict=True)))
     wide = rows.pivot_table("cell", ["dataset", "method"], "metric", "first", sort=False)
     return wide.fillna("").sort_index(level="dataset", sort_remaining=False, ascending=False)
 

@@ -20,6 +20,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
+lazy from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from ...errors import BadInput
 from ...files import DamagedFile, cache_folder, load_tensors, save_tensors
@@ -108,8 +109,6 @@ def download(source: HubSet, stem: str) -> Path:
 # %% ../../../nbs/library/training/data/07_hub.ipynb #3874326c
 def decode(encoded: bytes, shape: tuple[int, int, int]) -> Tensor:
     "One PNG or JPEG as uint8 pixels of the given shape."
-    from torchvision.transforms.v2.functional import pil_to_tensor, resize
-
     image = Image.open(io.BytesIO(encoded), formats=["PNG", "JPEG"])
     pixels = pil_to_tensor(image.convert("RGB" if shape[0] == 3 else "L"))
     return torch.as_tensor(resize(pixels, list(shape[1:])))

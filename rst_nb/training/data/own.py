@@ -261,7 +261,7 @@ def learn_form(
     return learn_images(x, channels) if channels or are_images else learn_array(x)
 
 # %% ../../../nbs/library/training/data/06_own.ipynb #3fcfd20f
-def label_column(labels: Values, x: Values, count: int) -> "pd.Series[Any]":
+def label_column(labels: Values, x: Values, count: int) -> pd.Series[Any]:
     "One label for each of the `count` rows of `x`."
     if isinstance(labels, pd.Series | pd.DataFrame) and isinstance(x, pd.Series | pd.DataFrame):
         same_rows = labels.index.isin(x.index).all() and len(labels) == len(x)

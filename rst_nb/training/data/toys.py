@@ -8,15 +8,14 @@ __all__ = ['HEADINGS', 'digits', 'draw_shapes', 'moving_shapes', 'motion_clips',
 # %% ../../../nbs/library/training/data/08_toys.ipynb #da8bc379
 import torch
 from torch import Generator, Tensor
+lazy from sklearn.datasets import load_digits
+lazy from torchvision.transforms.v2.functional import resize
 
 from .own import Columns
 
 # %% ../../../nbs/library/training/data/08_toys.ipynb #fc80dec0
 def digits() -> Columns:
     "The bundled digits, in a fixed random order."
-    from sklearn.datasets import load_digits
-    from torchvision.transforms.v2.functional import resize
-
     pixels, labels = load_digits(return_X_y=True)
     images = torch.from_numpy(pixels).view(-1, 1, 8, 8).mul(255 / 16)
     order = torch.randperm(len(images), generator=Generator().manual_seed(0))

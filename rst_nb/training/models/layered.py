@@ -59,8 +59,9 @@ class HierarchicalVAE(VAE):
         z = posterior.sample(noise)
         above = zip(self.down, z.split(self.widths, 1), strict=False)
         priors = [None, *(as_gaussian(down(sample)) for down, sample in above)]
-        layers = map(Gaussian, *(p.split(self.widths, 1) for p in posterior.tensors.values()))
-        return Inference(dict(zip(self.latents, map(Latent, layers, priors), strict=True)), z)
+        fields = (tensor.split(self.widths, 1) for tensor in posterior.tensors.values())
+        latents = map(Latent, map(Gaussian, *fields, strict=True), priors, strict=True)
+        return Inference(dict(zip(self.latents, latents, strict=True)), z)
 
     def from_prior(self, noise: Tensor) -> Tensor:
         samples = list(noise.split(self.widths, 1))
