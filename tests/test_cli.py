@@ -91,7 +91,7 @@ def test_bad_input_gets_one_line_and_status_2(capsys, arguments, cause):
 
 
 def test_a_crash_is_not_a_verdict(capsys, monkeypatch):
-    monkeypatch.setattr("rst_nb.audit.files.audit_files", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("rst_nb.cli.audit.audit_files", lambda *_, **__: 1 / 0)
     assert run(["audit", "codes.npz"]) == 3
     output = capsys.readouterr()
     assert output.out == "" and "ZeroDivisionError" in output.err
@@ -123,7 +123,7 @@ def test_a_diverged_run_has_status_1_and_no_metrics(capsys):
 def test_a_dry_run_lists_what_is_left_and_writes_nothing(capsys, quick, tmp_path):
     assert run(["reproduce", "stress_test", "--profile", "paper", "--dry-run"]) == 0
     seeds = [line.split("-")[2] for line in capsys.readouterr().out.splitlines()]
-    assert seeds == ["seed0"] * 8 + ["seed1"] * 8 + ["seed2"] * 8 and not list(tmp_path.iterdir())
+    assert seeds == ["seed0"] * 9 + ["seed1"] * 9 + ["seed2"] * 9 and not list(tmp_path.iterdir())
     assert run(["reproduce", "--out", str(quick), "--dry-run"]) == 0
     assert capsys.readouterr().out == ""
 

@@ -139,16 +139,12 @@ def mock_hub(tmp_path):
     ):
         server.folder, server.cut = tmp_path / "hub", None
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        for variable in [name for name in os.environ if name.startswith("HF_")]:
+            patch.delenv(variable)  # The machine's own settings are for another server.
         patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         patch.setenv("HF_HOME", str(tmp_path / "home"))
-        for variable in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
-            patch.delenv(variable, raising=False)
         patch.setattr("time.sleep", lambda _: None)  # The client waits between its retries.
-        template = importlib.reload(huggingface_hub.constants).HUGGINGFACE_CO_URL_TEMPLATE
-        # Old clients keep a copy of it from their first import.
-        patch.setattr(
-            "huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False
-        )
+        importlib.reload(huggingface_hub.constants)
         yield server
         server.shutdown()
     importlib.reload(huggingface_hub.constants)

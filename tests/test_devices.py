@@ -64,7 +64,7 @@ def test_a_card_that_cannot_compute_gives_way_to_the_processor_unless_it_was_nam
 @pytest.mark.parametrize(("free", "jobs"), [(0.5e9, 1), (7e9, 3), (80e9, 8)])
 def test_a_gpu_gets_as_many_workers_as_its_free_memory_holds(card, monkeypatch, free, jobs):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (int(free), 80 * 10**9))
-    monkeypatch.setattr("dask.system.CPU_COUNT", 64)
+    monkeypatch.setattr("rst_nb.runs.workers.CPU_COUNT", 64)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**12))
     assert workers.default_jobs(None) == jobs
 
