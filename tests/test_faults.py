@@ -22,6 +22,7 @@ from rst_nb.reproduce import execute_notebook
 from rst_nb.training import load
 
 pytestmark = pytest.mark.slow
+RUNS = 9  # In the stress test's quick profile.
 
 
 def wait_for(condition, seconds=180):
@@ -107,7 +108,7 @@ def ends_well(reference, tmp_path):
     def check(process):
         assert process.wait(300) == 0, process.log.read_text()
         assert (tmp_path / "tables.csv").read_text() == (reference / "tables.csv").read_text()
-        assert len(models := [read_record(path).model for path in records(tmp_path)]) == 8
+        assert len(models := [read_record(path).model for path in records(tmp_path)]) == RUNS
         assert all(weights(tmp_path / model) == weights(reference / model) for model in models)
 
     return check
@@ -147,7 +148,7 @@ def test_the_guides_cluster_is_on_loopback_and_survives_a_killed_worker(
     assert listening(cluster) == {"127.0.0.1"}
     wait_for(lambda: cluster[1].cpu_percent(0.2) > 20)
     cluster[1].kill()
-    assert len(records(tmp_path)) < 8
+    assert len(records(tmp_path)) < RUNS
     ends_well(process)
 
 

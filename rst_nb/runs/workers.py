@@ -23,7 +23,7 @@ import torch
 from threadpoolctl import threadpool_limits
 lazy import dask.config
 lazy from dask.system import CPU_COUNT
-lazy from distributed import Client, LocalCluster, get_worker
+lazy from distributed import Client, get_worker
 
 from ..errors import BadInput
 from .jobs import DataUnavailable
@@ -158,6 +158,8 @@ DASK_SETTINGS = {
 @contextmanager
 def local_cluster(jobs: int) -> Iterator[Any]:
     "A cluster of `jobs` single-task workers on this machine."
+    from distributed import LocalCluster  # Not lazy: its defaults must load before we change any.
+
     names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     threads = dict.fromkeys(names, str(max(1, CPU_COUNT // jobs)))
     before = dict(os.environ)
