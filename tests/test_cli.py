@@ -123,7 +123,7 @@ def test_a_diverged_run_has_status_1_and_no_metrics(capsys):
 def test_a_dry_run_lists_what_is_left_and_writes_nothing(capsys, quick, tmp_path):
     assert run(["reproduce", "stress_test", "--profile", "paper", "--dry-run"]) == 0
     seeds = [line.split("-")[2] for line in capsys.readouterr().out.splitlines()]
-    assert seeds == ["seed0"] * 9 + ["seed1"] * 9 + ["seed2"] * 9 and not list(tmp_path.iterdir())
+    assert seeds == ["seed0"] * 9 + ["seed1"] * 8 + ["seed2"] * 8 and not list(tmp_path.iterdir())
     assert run(["reproduce", "--out", str(quick), "--dry-run"]) == 0
     assert capsys.readouterr().out == ""
 

@@ -39,10 +39,10 @@ def tables(profile: Profile) -> Groups:
 # %% ../../../nbs/paper/main_tables.ipynb #29502d98
 def other_readings(profile: Profile) -> Groups:
     "Fashion-MNIST with K = 10, and an α* that keeps a tenth of the information."
-    seeds, fewer = profile.size(5, 1), fewer_components(profile)
-    relative = table_runs(profile, ["cifar10"], [NULLSPACE], seeds, path_margin_is_relative=True)
+    fewer = fewer_components(profile)
+    relative = table_runs(profile, ["cifar10"], [NULLSPACE], seeds=1, path_margin_is_relative=True)
     return {
-        "fewer_components": table_runs(profile, ["fashion_mnist"], COMPACT, seeds, teacher=fewer),
+        "fewer_components": table_runs(profile, ["fashion_mnist"], COMPACT, seeds=1, teacher=fewer),
         "relative_scale": relative,
     }
 

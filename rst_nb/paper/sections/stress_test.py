@@ -19,7 +19,7 @@ from ...report import Groups, Section
 # %% ../../../nbs/paper/stress_test.ipynb #2831ed64
 def runs(profile: Profile) -> Groups:
     "Four methods on both CIFAR sets at KL weight 4, and the other rule for α*."
-    other_rule = table_runs(profile, ["cifar10"], [NULLSPACE], profile.size(3, 1), kl_weight=4)
+    other_rule = table_runs(profile, ["cifar10"], [NULLSPACE], seeds=1, kl_weight=4)
     return {
         "table_10": table_runs(profile, CIFAR, COMPACT, seeds=3, kl_weight=4),
         "relative_scale_stress": [run.changed(path_margin_is_relative=True) for run in other_rule],
