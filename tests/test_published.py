@@ -124,8 +124,8 @@ def test_every_figure_of_the_paper_has_a_row_with_its_seeds(compared):
     records = map(read_record, ROOT.glob("results/records/*.json"))
     diverged = Counter((r.config.dataset, r.config.method_id) for r in records if r.status != "ok")
     short = compared[~compared["complete"]]
-    lacking = {(r.dataset, r.method, r.paper_seeds - r.seeds) for r in short.itertuples()}
-    assert lacking == {(*row, count) for row, count in diverged.items()}
+    lacking = {(r.dataset, r.method): r.paper_seeds - r.seeds for r in short.itertuples()}
+    assert lacking == diverged == {("cifar100", "vae_cyclical_annealing"): 1}, "as the pages say"
 
 
 def test_the_main_margins_follow_from_the_records_read_without_the_package(compared):

@@ -59,7 +59,7 @@ def mismatches(function, other_names=()):
 
 def attributes(kind):
     """Those that a class declares, and those that its methods assign."""
-    if not inspect.isclass(kind):
+    if not (inspect.isclass(kind) and kind.__module__.startswith("rst_nb")):
         return set()
     ours = [base for base in kind.__mro__ if base.__module__.startswith("rst_nb")]
     assigned = re.findall(r"self\.(\w+)", "".join(map(inspect.getsource, ours)))

@@ -170,7 +170,6 @@ def test_a_cut_off_checkpoint_is_named_and_the_run_starts_again(model_for, tmp_p
     assert str(path) in caplog.text
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="its fake CUDA tensors need a driver")
 @pytest.mark.parametrize("name", [name for name in TRAINABLE if METHODS[name].capturable])
 def test_a_loss_stays_on_its_device_and_never_waits_for_it(model_for, name):
     """Fake tensors refuse to mix devices, and have no values for the host to read."""

@@ -145,7 +145,6 @@ def gather(found: Gathered, path: Path, key: str | None, given: Collection[str])
 # %% ../../nbs/library/audit/32_files.ipynb #6b80b8b7
 def gather_table(found: Gathered, path: Path, key: str | None, given: Collection[str]) -> None:
     "Add the arrays of a table, and the names of its rows."
-    # These load pandas, which an archive does not need.
     rows = len(np.atleast_1d(found.arrays[found.first])) if found.first else None
     frame, spelled = read_spelled(path, rows)
     stems: dict[str, list[str]] = {}

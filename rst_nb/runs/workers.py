@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import psutil
@@ -192,8 +193,9 @@ def workers(jobs: int, scheduler: str | None = None) -> Iterator[Workers]:
         return
     with ExitStack() as stack:
         cluster = scheduler or stack.enter_context(local_cluster(jobs))
+        connect = partial(Client, cluster, timeout=10, set_as_default=False)  # This loads Dask.
         try:
-            client = stack.enter_context(Client(cluster, timeout=10, set_as_default=False))
+            client = stack.enter_context(connect())
         except (OSError, ValueError) as error:
             message = f"No Dask scheduler answers at {scheduler}: check the address."
             raise BadInput(message) from error

@@ -171,9 +171,10 @@ def initial_mixture(
     "One component for each k-means cluster."
     rows = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed))
     sample = points[rows[:K_MEANS_ROWS]].double()
+    k_means = KMeans(components, n_init=1, random_state=seed)
     with warnings.catch_warnings():  # Fewer distinct rows than clusters leaves some empty.
         warnings.filterwarnings("ignore", "Number of distinct clusters")
-        labels = KMeans(components, n_init=1, random_state=seed).fit_predict(sample.numpy())
+        labels = k_means.fit_predict(sample.numpy())
     members = torch.eye(components).double()[torch.from_numpy(labels).long()]
     chunks = zip(members.split(CHUNK), sample.split(CHUNK), strict=True)
     sums = torch.stack([(quadratic_features(chunk) @ member).T for member, chunk in chunks]).sum(0)

@@ -48,12 +48,13 @@ def other_readings(profile: Profile) -> Groups:
 
 
 def uncalibrated(profile: Profile) -> Groups:
-    "Three rows of CIFAR-10 on two networks, and the plain VAE on three schedules."
+    "Three rows of CIFAR-10 on two networks, a lower weight, and a plain VAE's three schedules."
     usual = profile.runs(["cifar10"], ["vae", "rst", "rst_prefit"], seeds=profile.size(3, 1))
     measured = [replace(run, measurements=("variances",)) for run in usual]
     plain = measured[0]
     return {
         "uncalibrated": usual,
+        "lower_weight": profile.runs(["cifar100"], ["rst"], seeds=1, alignment_weight=2),
         "conventional": [replace(run, model="conv_conventional") for run in measured],
         "optimisation": [
             plain,
