@@ -113,7 +113,11 @@ def test_the_tables_and_the_sections_pages_follow_from_the_records(tmp_path):
         module = import_module(f"rst_nb.paper.sections.{name}")
         section = open_section(name, module.runs, out=tmp_path)
         section.publish(module.observations(section))
-        assert repr(section) in (ROOT / f"nbs/paper/{name}.ipynb").read_text(), "run: make figures"
+        cells = nbformat.read(ROOT / f"nbs/paper/{name}.ipynb", 4).cells
+        shown = [
+            o.get("data", {}).get("text/markdown") for c in cells for o in c.get("outputs", ())
+        ]
+        assert repr(section) in shown, "run: make figures"
     for file in ("tables.csv", "sources.csv"):
         fresh, published = (pd.read_csv(folder / file) for folder in (tmp_path, ROOT / "results"))
         pd.testing.assert_frame_equal(fresh, published, obj="run: make figures")
